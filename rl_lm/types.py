@@ -1,0 +1,207 @@
+"""The nouns that every part of rl_lm shares.
+
+Host side: an `Example` is answered by `Episode`s, each with a `Score`, in a `Group`.
+Device side: episodes are packed into a `Batch`, on which the model yields `TokenStats`.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+Array: TypeAlias = jax.Array | np.ndarray
+PyTree: TypeAlias = Any
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+
+NO_ID = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+  """One row of a data set.
+
+  Attributes:
+    id: Where the row came from, such as `train.jsonl:17`.
+    prompt: Text, or chat messages.
+    answer: The gold answer as text, if the data has one.
+    fields: The row's columns as they were read.
+    media: Images or audio that go with the prompt.
+  """
+
+  id: str
+  prompt: str | Messages
+  answer: str | None = None
+  fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+  media: Sequence[Any] = ()
+
+
+class Outcome(enum.StrEnum):
+  """How a response was graded."""
+
+  CORRECT = "correct"
+  ABSTAIN = "abstain"
+  WRONG = "wrong"
+  MALFORMED = "malformed"
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+  """An episode's reward.
+
+  Attributes:
+    total: The reward, or None if it could not be computed. Such an episode is never trained on.
+    parts: Named components, for the logs.
+    outcome: The grade, from rewards that know right from wrong.
+    per_token: Rewards for single response tokens, shape [T].
+    error: Why `total` is None.
+  """
+
+  total: float | None
+  parts: Mapping[str, float] = dataclasses.field(default_factory=dict)
+  outcome: Outcome | None = None
+  per_token: np.ndarray | None = None
+  error: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Episode:
+  """One response of T tokens. Its ids are the sampled ones, never decoded and encoded again.
+
+  Attributes:
+    example: What was asked.
+    context: The token ids that the response is trained under.
+    tokens: Response ids with the stop token, shape [T].
+    chosen: True where the policy chose the token, False for observations, shape [T].
+    turns: The turn of each token, from 0, shape [T].
+    text: The last turn as text, without the stop token. Rewards read this.
+    truncated: Whether the token limit ended it, rather than a stop id or string.
+    version: How many RL steps the sampling policy had taken.
+    off_policy: Whether something other than the policy wrote it on purpose.
+    score: Its reward, once scored.
+    columns: Per-token values, each of shape [T, ...]. The sampler writes `sampler_logprob`,
+      `sampler_entropy` and, on request, `sampler_hidden`; annotators add more.
+  """
+
+  example: Example
+  context: tuple[int, ...]
+  tokens: np.ndarray
+  chosen: np.ndarray
+  turns: np.ndarray
+  text: str = ""
+  truncated: bool = False
+  version: int = 0
+  off_policy: bool = False
+  score: Score = Score(None, error="not scored")
+  columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+  def with_columns(self, **columns: np.ndarray) -> "Episode":
+    """Returns a copy that also has these per-token columns."""
+    return dataclasses.replace(self, columns={**self.columns, **columns})
+
+
+# The episodes that share a baseline. They need not share a prompt.
+Group: TypeAlias = Sequence[Episode]
+
+# Scores a whole group: one `Score` for each episode, in order.
+Reward: TypeAlias = Callable[[Group], Sequence[Score]]
+
+# The whole batch's groups to advantages: for each group, for each episode, shape [T].
+Advantage: TypeAlias = Callable[[Sequence[Group]], Sequence[Sequence[np.ndarray]]]
+
+
+class Layout(NamedTuple):
+  """Says what each token of packed rows may attend to. Every field has shape [R, L].
+
+  A token sees the tokens of its prefix and of its own episode, up to its own position.
+
+  Attributes:
+    episode: Its episode, in [0, R * L) and unique over the rows; NO_ID on prefixes and padding.
+    prefix: The shared prefix that it belongs to or continues; NO_ID on padding.
+    position: Its position in prefix + response.
+  """
+
+  episode: Array
+  prefix: Array
+  position: Array
+
+
+class Batch(NamedTuple):
+  """Episodes packed into R rows of L tokens. Every field has shape [R, L, ...].
+
+  The place of each response token holds the token before it as input, so all fields line up.
+
+  Attributes:
+    inputs: Token ids that the model reads.
+    targets: Token ids that it is scored on; 0 outside responses.
+    layout: Which episode and prefix each token belongs to.
+    mask: True where the policy chose the target.
+    weight: The token's share of the loss. The reduction's denominator, counted over the whole
+      minibatch, is already in it, so microbatches and devices simply add up.
+    advantage: Per-token advantages.
+    columns: The episodes' columns, such as `sampler_logprob`, `old_logprob` and
+      `reference_logprob`.
+  """
+
+  inputs: Array
+  targets: Array
+  layout: Layout
+  mask: Array
+  weight: Array
+  advantage: Array
+  columns: Mapping[str, Array]
+
+
+class TokenStats(NamedTuple):
+  """What the current policy says at each token of a `Batch`, in float32, shape [R, L].
+
+  Attributes:
+    logprob: Log-probability of the target, at the sampling temperature.
+    entropy: Entropy over the whole vocabulary.
+    sampler_kl: Exact KL(sampler || current), if the objective asked for it. Has no gradient.
+    sampler_tv: Exact total variation between the two, likewise.
+  """
+
+  logprob: jax.Array
+  entropy: jax.Array
+  sampler_kl: jax.Array | None = None
+  sampler_tv: jax.Array | None = None
+
+
+class Tally(NamedTuple):
+  """A metric as a sum and a count, so that it adds up over microbatches and devices."""
+
+  total: jax.Array
+  samples: jax.Array
+
+
+# (stats, batch, coefficients) -> (this batch's share of the loss, metrics). Runs under `jit`.
+Loss: TypeAlias = Callable[
+  [TokenStats, Batch, Mapping[str, jax.Array]], tuple[jax.Array, Mapping[str, Tally]]
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+  """A loss, and what the loop must prepare for it.
+
+  Attributes:
+    loss: The function to minimise.
+    coefficients: Starting values of its traced scalars. Hooks may change them between steps.
+    reduction: Name of the rule that fills `Batch.weight`.
+    needs_old: Whether it reads `old_logprob`. With one update per batch the column is left out,
+      and the old log-prob is the current one without its gradient.
+    needs_reference: Whether it reads `reference_logprob`.
+    needs_sampler_distribution: Whether it reads `sampler_kl` or `sampler_tv`.
+    needs_zero_advantages: Whether an episode whose advantages are all 0 has any gradient.
+  """
+
+  loss: Loss
+  coefficients: Mapping[str, float] = dataclasses.field(default_factory=dict)
+  reduction: str = "token_mean"
+  needs_old: bool = True
+  needs_reference: bool = False
+  needs_sampler_distribution: bool = False
+  needs_zero_advantages: bool = True
