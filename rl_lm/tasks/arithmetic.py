@@ -1,0 +1,40 @@
+"""Sums and products whose difficulty shows in the number of digits."""
+
+import random
+from collections.abc import Iterator
+
+from rl_lm.tasks.problem import Problem, split_of
+
+
+def sums(level: int, split: str, rng: random.Random) -> Iterator[Problem]:
+  """Yields each of the split's sums of two `level`-digit numbers once, in random order."""
+  for a, b in _pairs(_numbers(level), _numbers(level), split, rng):
+    yield Problem(f"What is {a} + {b}?", str(a + b))
+
+
+def products(level: int, split: str, rng: random.Random) -> Iterator[Problem]:
+  """Yields each of the split's products of a `level`-digit number and a digit from 2 to 9."""
+  for a, b in _pairs(_numbers(level), range(2, 10), split, rng):
+    yield Problem(f"{a}*{b}=", str(a * b))
+
+
+def _numbers(digits: int) -> range:
+  return range(0 if digits == 1 else 10 ** (digits - 1), 10**digits)
+
+
+def _pairs(left: range, right: range, split: str, rng: random.Random) -> Iterator[tuple[int, int]]:
+  """Yields the split's pairs of operands. A pair and its mirror image share a split."""
+  height, width = left.stop - left.start, right.stop - right.start  # len() overflows at 2**63.
+  for index in _shuffled(height * width, rng):
+    a, b = left.start + index // width, right.start + index % width
+    if split_of(f"{a} {b}" if a < b else f"{b} {a}") == split:
+      yield a, b
+
+
+def _shuffled(size: int, rng: random.Random) -> Iterator[int]:
+  """Shuffles `range(size)` by Fisher-Yates, storing only the entries that have moved."""
+  moved: dict[int, int] = {}
+  for last in range(size - 1, -1, -1):
+    pick = rng.randrange(last + 1)
+    yield moved.get(pick, pick)
+    moved[pick] = moved.pop(last, last)

@@ -1,0 +1,27 @@
+import re
+
+import pytest
+
+from rl_lm.tasks import generate
+from rl_lm.tasks.problem import SPLITS
+
+
+def test_sums():
+  for example in generate("arithmetic", "train", 400, levels=[1, 2, 5, 30]):
+    a, b = re.fullmatch(r"What is (0|[1-9]\d*) \+ (0|[1-9]\d*)\?", example.prompt).groups()
+    assert len(a) == len(b) == example.fields["level"]
+    assert example.answer == str(int(a) + int(b))
+
+
+def test_products():
+  for example in generate("multiplication", "train", 400, levels=[1, 2, 5, 30]):
+    a, b = re.fullmatch(r"(0|[1-9]\d*)\*([2-9])=", example.prompt).groups()
+    assert len(a) == example.fields["level"]
+    assert example.answer == str(int(a) * int(b))
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_a_sum_and_its_mirror_image_share_a_split(split):
+  examples = generate("arithmetic", split, 90 * 90, levels=[2])
+  pairs = {tuple(re.findall(r"\d+", example.prompt)) for example in examples}
+  assert pairs == {(b, a) for a, b in pairs}
