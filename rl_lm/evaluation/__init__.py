@@ -1,0 +1,1 @@
+"""Held-out statistics, cascades and the HTML report."""

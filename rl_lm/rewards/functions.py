@@ -1,0 +1,155 @@
+"""Calls a reward function, native or written for TRL, and checks what it returns."""
+
+import asyncio
+import collections
+import copy
+import dataclasses
+import functools
+import inspect
+import math
+import os
+import reprlib
+import statistics
+import threading
+import types
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from rl_lm.errors import UserError
+from rl_lm.types import Episode, Group, Reward, Score
+
+
+def as_reward(function: Callable[..., Any], name: str) -> Reward:
+  """Returns a `Reward` that never raises: each failure becomes a `Score` with no total."""
+  parameters = inspect.signature(function).parameters
+  named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+  required = [n for n, p in named.items() if p.default is p.empty]
+  takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+  native = required == ["episodes"]
+  if not (native or takes_any or {"completions", "completion_ids"} & named.keys()):
+    raise UserError(
+      f"reward.name: {name} takes ({', '.join(parameters)}). Write it as"
+      " `def reward(completions, **kwargs)` or `def reward(episodes)`, returning a list."
+    )
+
+  def call(episodes: Group, logs: _Logs) -> Any:
+    if native:
+      return function(episodes)
+    keywords = _trl_keywords(episodes, logs)
+    if missing := [n for n in required if n not in keywords]:
+      raise UserError(
+        f"It needs {missing[0]!r}, which is not a column of the data. Use one of:"
+        f" {', '.join(keywords)}."
+      )
+    return function(**{k: v for k, v in keywords.items() if takes_any or k in named})
+
+  def reward(episodes: Group) -> list[Score]:
+    logs = _Logs()
+    try:
+      result = call(episodes, logs)
+      values = _one_each(_wait(result) if inspect.isawaitable(result) else result, len(episodes))
+      return [_checked(v, episodes[i], logs.parts(i)) for i, v in enumerate(values)]
+    except Exception as error:
+      # Trying again one by one could find the culprit, but would change a reward that compares.
+      return [Score(None, error=f"{type(error).__name__}: {error}")] * len(episodes)
+
+  return reward
+
+
+class _Logs:
+  """Stands in for TRL's `log_metric` and `log_extra`. Their numbers become parts of the scores."""
+
+  def __init__(self) -> None:
+    self._metrics: dict[str, list[float]] = collections.defaultdict(list)
+    self._columns: dict[str, list[Any]] = collections.defaultdict(list)
+
+  def log_metric(self, name: str, value: float) -> None:
+    if (number := _finite(value)) is not None:
+      self._metrics[name].append(number)
+
+  def log_extra(self, column: str, values: Iterable[Any]) -> None:
+    self._columns[column].extend(values)
+
+  def parts(self, index: int) -> dict[str, Any]:
+    means = {name: statistics.fmean(values) for name, values in self._metrics.items()}
+    return means | {name: v[index] for name, v in self._columns.items() if index < len(v)}
+
+
+def _trl_keywords(episodes: Group, logs: _Logs) -> dict[str, Any]:
+  examples = [episode.example for episode in episodes]
+  names = dict.fromkeys(name for example in examples for name in example.fields)
+  columns = {
+    name: [example.fields.get(name) for example in examples]
+    for name in names
+    if name not in ("prompt", "completion")
+  }
+  if any(example.answer is not None for example in examples):
+    columns.setdefault("answer", [example.answer for example in examples])
+  return columns | {
+    # Copied, since judges often append the completion to the messages they are given.
+    "prompts": [
+      e.prompt if isinstance(e.prompt, str) else [copy.deepcopy(dict(m)) for m in e.prompt]
+      for e in examples
+    ],
+    "completions": [
+      e.text if isinstance(e.example.prompt, str) else [{"role": "assistant", "content": e.text}]
+      for e in episodes
+    ],
+    "completion_ids": [episode.tokens.tolist() for episode in episodes],
+    "trainer_state": types.SimpleNamespace(global_step=max(e.version for e in episodes)),
+    "log_metric": logs.log_metric,
+    "log_extra": logs.log_extra,
+  }
+
+
+@functools.cache
+def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
+  """One loop a process: async clients stay bound to it, and a notebook's own is already busy."""
+  loop = asyncio.new_event_loop()
+  threading.Thread(target=loop.run_forever, name=f"rewards-{pid}", daemon=True).start()
+  return loop
+
+
+def _wait(result: Awaitable[Any]) -> Any:
+  async def wait() -> Any:
+    return await result
+
+  return asyncio.run_coroutine_threadsafe(wait(), _event_loop(os.getpid())).result()
+
+
+def _one_each(result: Any, count: int) -> list[Any]:
+  result = result.tolist() if hasattr(result, "tolist") else result
+  if not isinstance(result, Iterable) or isinstance(result, str | bytes | Mapping | Set):
+    raise UserError(f"It returned {reprlib.repr(result)}. Return a list, a number per completion.")
+  values = list(result)
+  if len(values) != count:
+    raise UserError(f"It returned {len(values)} values for {count} completions. Return one each.")
+  return values
+
+
+def _finite(value: Any) -> float | None:
+  """Returns a finite scalar of any numeric library as a float, and anything else as None."""
+  if isinstance(value, str | bytes):
+    return None
+  try:
+    number = float(value)
+  except (TypeError, ValueError, OverflowError):
+    return None
+  return number if math.isfinite(number) else None
+
+
+def _checked(value: Any, episode: Episode, logged: Mapping[str, Any]) -> Score:
+  score = value if isinstance(value, Score) else Score(value)
+  total = _finite(score.total)
+  if total is None:
+    cause = f"It returned {reprlib.repr(score.total)}, which is not a finite number."
+    return Score(None, error=score.error or cause)
+  per_token = None if score.per_token is None else np.asarray(score.per_token, np.float32)
+  if per_token is not None and (
+    per_token.shape != episode.tokens.shape or not np.isfinite(per_token).all()
+  ):
+    return Score(None, error=f"per_token must hold {len(episode.tokens)} finite numbers.")
+  parts = {k: n for k, v in {**logged, **score.parts}.items() if (n := _finite(v)) is not None}
+  return dataclasses.replace(score, total=total, parts=parts, per_token=per_token)

@@ -1,0 +1,97 @@
+"""The process that runs math-verify. It is started as a script and imports nothing of rl_lm.
+
+It reads `[answer, gold, seconds]` as JSON lines and replies twice to each: whether the gold is
+readable, then the verdict. The first reply tells the parent which text to blame for a stall.
+"""
+
+import contextlib
+import functools
+import json
+import logging
+import os
+import re
+import resource
+import signal
+import sys
+from typing import Any
+
+_MEMORY_BYTES = 2 << 30
+
+_DELIMITER = re.compile(r"(?<!\\)\$|(?<!\\)\\[(\[]|\\boxed")
+_LATEX_TEXT = re.compile(r"\\(?:text[a-z]*|mbox|mathrm)\s*\{[^{}]*\}")
+_WORD = re.compile(r"(?<!\S)(?:[^\W\d_]{3,}(?![^\s.,:;!?])|[^\W\d_]{2}:?\s+\w)")
+_BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])")
+# math-verify prefers a number soon after any "answer", as in "To answer this, take 16 eggs".
+# Matches that word unless maths follows at once or it labels a short last line.
+_PASSING_MENTION = re.compile(
+  r"answer(?![\s:]*(?:is[\s:]*)?[-\d$\\]|:\s*[^\n]{0,100}\Z)", re.IGNORECASE
+)
+
+
+def _parse(text: str) -> list[Any]:
+  """Returns math-verify's readings of a bare expression, or of the answer that prose ends on."""
+  import math_verify
+
+  text = _BOLD.sub("", text).strip()
+  has_words = len(text.split()) > 1 and _WORD.search(_LATEX_TEXT.sub("", text))
+  several_lines = "\n" in text and not text.startswith(r"\begin")
+  if has_words or several_lines or _DELIMITER.search(text):
+    text = _PASSING_MENTION.sub("", text).replace(r"\$", "")
+  else:
+    # Without delimiters, 2\sqrt{3} would be read as 2.
+    text = f"$${text.removesuffix('.')}$$"
+  return math_verify.parse(text, parsing_timeout=None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_gold(gold: str) -> list[Any]:
+  readings = _parse(gold)
+  if any(not isinstance(reading, str) for reading in readings):
+    return readings
+  # Notation that SymPy lacks is compared as text, unless it is plainly damaged.
+  intact = gold.count("{") == gold.count("}") and any(c.isalnum() for c in gold)
+  return readings if intact else []
+
+
+def _verdict(answer: str, gold: str) -> bool | None:
+  import math_verify
+
+  readings = _parse(answer)
+  if not readings:
+    return None
+  return bool(math_verify.verify(_parse_gold(gold), readings, timeout_seconds=None))
+
+
+def main() -> None:
+  """Serves requests until the parent closes the pipe, or dies."""
+  replies = os.fdopen(os.dup(1), "w")
+  os.dup2(2, 1)  # A library's stray print must not pass for a reply.
+  logging.disable()
+
+  def reply(value: Any) -> None:
+    print(json.dumps(value), file=replies, flush=True)
+
+  with contextlib.suppress(ValueError, OSError):  # Already lower, or macOS, which refuses.
+    resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+  # The kernel enforces the deadline, so it holds inside C code and after the parent has gone.
+  signal.signal(signal.SIGPROF, signal.SIG_DFL)
+  signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+
+  # math-verify hides its own failures as "no answer". This finds them, and pays for the imports.
+  if not _verdict(r"So it is $\frac{\sqrt{4}}{4}(x+x)$.", "x"):
+    sys.exit("math-verify rejects a right answer; reinstall it and antlr4-python3-runtime")
+  reply("ready")
+
+  for line in sys.stdin:
+    answer, gold, seconds = json.loads(line)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    readable = bool(_parse_gold(gold))
+    reply(readable)
+    if readable:
+      signal.setitimer(signal.ITIMER_PROF, seconds)
+      reply(_verdict(answer, gold))
+    signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+if __name__ == "__main__":
+  main()

@@ -1,0 +1,139 @@
+"""Builds the run's reward, a weighted sum, from names and functions."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from rl_lm import user_code
+from rl_lm.errors import UserError, choose
+from rl_lm.rewards import outcomes
+from rl_lm.rewards.checkers import CHECKERS, Checker
+from rl_lm.rewards.functions import as_reward
+from rl_lm.types import Episode, Group, Reward, Score
+
+_Source: TypeAlias = str | Callable[..., Any]
+RewardSpec: TypeAlias = _Source | Sequence[_Source | tuple[_Source, float]]
+
+
+class _Term(NamedTuple):
+  name: str
+  weight: float
+  reward: Reward
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightedReward:
+  """A `Reward` that adds up its terms. If one fails on an episode, the episode has no total.
+
+  Attributes:
+    terms: Each component's name, weight and function.
+    needs_answer: Whether a component reads `Example.answer`.
+  """
+
+  terms: Sequence[_Term]
+  needs_answer: bool
+
+  @property
+  def name(self) -> str:
+    """The components and their weights, such as `math, 0.2*brevity`."""
+    return ", ".join(t.name if t.weight == 1 else f"{t.weight:g}*{t.name}" for t in self.terms)
+
+  def __call__(self, episodes: Group) -> list[Score]:
+    by_term = [term.reward(episodes) for term in self.terms]
+    return [self._add(episode, scores) for episode, *scores in zip(episodes, *by_term, strict=True)]
+
+  def _add(self, episode: Episode, scores: Sequence[Score]) -> Score:
+    total, parts, per_token = 0.0, {}, None
+    names = {term.name for term in self.terms}
+    for (name, weight, _), score in zip(self.terms, scores, strict=True):
+      if score.total is None:
+        return Score(None, error=f"Reward {name} failed on {episode.example.id}: {score.error}")
+      total += weight * score.total
+      parts[name] = score.total
+      for key, value in score.parts.items():
+        parts[f"{name}/{key}" if key in parts or key in names else key] = value
+      if score.per_token is not None:
+        per_token = weight * score.per_token + (0 if per_token is None else per_token)
+    outcome = next((score.outcome for score in scores if score.outcome), None)
+    return Score(total, parts, outcome, per_token)
+
+
+def make_reward(
+  spec: RewardSpec,
+  *,
+  error_penalty: float = 1.0,
+  answer_format: str = "free",
+  checker: str | Checker = "math",
+) -> WeightedReward:
+  """Returns the reward that `spec` describes.
+
+  Args:
+    spec: A name, a function, text such as `math, 0.2*my.py:brevity`, or a list of names,
+      functions and (name or function, weight) pairs. A name is `math`, `binary`, `ternary`,
+      `module:function` or `file.py:function`.
+    error_penalty: What a wrong answer costs under `ternary`.
+    answer_format: Where `binary` and `ternary` find the answer: `free` or `tags`.
+    checker: How they compare it: `math`, `integer`, `exact`, `knights_knaves` or your own.
+  """
+  if not 0 <= error_penalty < math.inf:
+    raise UserError(
+      f"reward.error_penalty is {error_penalty}. Give a finite number from 0 up; it is subtracted."
+    )
+  read = choose("reward.answer_format", answer_format, outcomes.ANSWER_FORMATS)
+  check = checker if callable(checker) else user_code.resolve("reward.checker", checker, CHECKERS)
+  built_in = {
+    "math": outcomes.OutcomeReward(outcomes.BINARY_VALUES, outcomes.read_free, CHECKERS["math"]),
+    "binary": outcomes.OutcomeReward(outcomes.BINARY_VALUES, read, check),
+    "ternary": outcomes.OutcomeReward(
+      outcomes.ternary_values(error_penalty), read, check, truncated_is_malformed=True
+    ),
+  }
+  terms: list[_Term] = []
+  needs_answer = False
+  for source, weight in _weighted_sources(spec):
+    function = source if callable(source) else user_code.resolve("reward.name", source, built_in)
+    name = _name(source)
+    if any(term.name == name for term in terms):
+      name = f"{name}_{len(terms) + 1}"
+    if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
+      raise UserError(f"reward.name: the weight of {name} is {weight!r}. Give a finite number.")
+    terms.append(_Term(name, float(weight), as_reward(function, name)))
+    needs_answer |= getattr(function, "needs_answer", False)
+  if not terms:
+    raise UserError(f"reward.name is empty. Choose from {', '.join(built_in)}, or name your own.")
+  return WeightedReward(tuple(terms), needs_answer)
+
+
+def _weighted_sources(spec: Any) -> Iterator[tuple[_Source, Any]]:
+  for item in spec if isinstance(spec, list | tuple) else [spec]:
+    match item:
+      case str():
+        yield from (_parse_term(text) for text in item.split(",") if text.strip())
+      case [source, weight] if isinstance(source, str) or callable(source):
+        yield source, weight
+      case _ if callable(item):
+        yield item, 1.0
+      case _:
+        raise UserError(
+          f"reward.name: {item!r} is not a reward. Give a name, a function, or a list of those"
+          " or of (reward, weight) pairs."
+        )
+
+
+def _parse_term(text: str) -> tuple[str, float]:
+  weight, star, name = text.rpartition("*")
+  try:
+    return name.strip(), float(weight) if star else 1.0
+  except ValueError:
+    raise UserError(
+      f"reward.name: cannot read {text.strip()!r}. Put the weight first, as in 0.2*math."
+    ) from None
+
+
+def _name(source: _Source) -> str:
+  if isinstance(source, str):
+    return source.rpartition(":")[2]
+  source = getattr(source, "func", source)  # Looks inside functools.partial.
+  return getattr(source, "__name__", type(source).__name__).strip("<>")
