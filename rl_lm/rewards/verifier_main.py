@@ -78,7 +78,7 @@ def main() -> None:
   signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
 
   # math-verify hides its own failures as "no answer". This finds them, and pays for the imports.
-  if not _verdict(r"So it is $\frac{\sqrt{4}}{4}(x+x)$.", "x"):
+  if not _verdict(r"So it is $\frac{(x+1)^2-1}{x+2} + 1$.", "x+1"):
     sys.exit("math-verify rejects a right answer; reinstall it and antlr4-python3-runtime")
   reply("ready")
 
