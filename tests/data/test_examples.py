@@ -1,0 +1,129 @@
+import json
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rl_lm.data import read_examples
+from rl_lm.errors import UserError
+from rl_lm.types import Example
+
+GOOD = {"prompt": "1+1?", "answer": "2"}
+USER = {"role": "user", "content": "1+1?"}
+
+
+@pytest.fixture
+def read(tmp_path):
+  def write_and_read(*rows, name="d.jsonl", **options):
+    lines = [row if isinstance(row, str) else json.dumps(row) for row in rows]
+    (tmp_path / name).write_text("\n".join(lines))
+    return read_examples(tmp_path / name, **options)
+
+  return write_and_read
+
+
+def test_an_example_keeps_its_whole_row(read):
+  row = {"question": " 3+4? ", "answer": "3+4=<<3+4=7>>7\n#### 7", "tags": [1.5, None]}
+  assert read("", row) == [Example("d.jsonl:2", " 3+4? ", row["answer"], row)]
+
+
+@pytest.mark.parametrize(
+  "typed", ["7", "-3", "1.50", "1e3", "2.0", "0." + "3" * 30, "9" * 30, "true"]
+)
+def test_json_numbers_become_text_as_typed(read, typed):
+  [example] = read(f'{{"prompt": "x", "reward_model": {{"ground_truth": {typed}}}}}')
+  assert example.answer == typed
+  value = example.fields["reward_model"]["ground_truth"]
+  assert (type(value), value) == (type(json.loads(typed)), json.loads(typed))
+
+
+def test_csv_answers_stay_text(read):
+  examples = read("Question, Answer", "x,025", 'y,"1,000"', "z,NA", "w,0", name="d.csv")
+  assert [example.answer for example in examples] == ["025", "1,000", "NA", "0"]
+
+
+@pytest.mark.parametrize(
+  ("row", "options"),
+  [
+    ({"problem": "p", "solution": "worked", "answer": "a"}, {}),
+    ({"question": "other", "prompt": "p", "target": "a"}, {}),
+    ({"quiz": "p", "solution": [True], "solution_text": "a"}, {}),
+    ({"prompt": "p", "reward_model.ground_truth": "a"}, {}),
+    ({**GOOD, "x": {"y": {"z": "p"}}, "w": "a"}, {"prompt_field": "x.y.z", "answer_field": "w"}),
+  ],
+)
+def test_fields_are_found(read, row, options):
+  [example] = read(row, **options)
+  assert (example.prompt, example.answer) == ("p", "a")
+
+
+def test_answers_may_be_optional(read):
+  def answers(*rows):
+    return [example.answer for example in read(*rows, require_answer=False)]
+
+  assert answers({"prompt": "x"}) == [None]
+  assert answers({"prompt": "x"}, GOOD, {**GOOD, "answer": 0}) == [None, "2", "0"]
+  assert answers({**GOOD, "answer": ["for", "my", "reward"]}) == [None]
+
+
+def test_verl_parquet(tmp_path):
+  chat = [{"role": "system", "content": "Be brief.", "name": "rules"}, USER]
+  rows = [{"prompt": chat, "reward_model": {"ground_truth": n}} for n in (2, None)]
+  pq.write_table(pa.Table.from_pylist(rows), tmp_path / "d.parquet")
+  example = read_examples(tmp_path / "d.parquet", require_answer=False)[0]
+  assert (example.id, example.prompt, example.answer) == ("d.parquet:1", chat, "2")
+  with pytest.raises(UserError, match=r"d\.parquet:2: the answer 'reward_model\.ground_truth' is"):
+    read_examples(tmp_path / "d.parquet")
+
+
+def test_a_chat_may_hold_tool_calls(read):
+  call = {"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]}
+  chat = [USER, call, {"role": "tool", "content": "2"}]
+  assert read({"messages": chat, "answer": 2})[0].prompt == chat
+
+
+@pytest.mark.parametrize(
+  ("row", "message"),
+  [
+    ({"answer": "2"}, "the prompt 'prompt' is missing or empty"),
+    ({**GOOD, "prompt": " \n"}, "the prompt 'prompt' is missing or empty"),
+    ({**GOOD, "prompt": []}, "the prompt 'prompt' is missing or empty"),
+    ({**GOOD, "prompt": 7}, "the prompt 'prompt' is 7. Set data.prompt_field"),
+    ({**GOOD, "prompt": [USER, "hi"]}, "message 2 of 'prompt' is 'hi'. Write each message as"),
+    ({**GOOD, "prompt": [{"role": "user"}]}, "message 1 of 'prompt' is {'role': 'user'}"),
+    ({**GOOD, "prompt": [{**USER, "role": "User"}]}, "message 1 of 'prompt' has the role 'User'"),
+    ({**GOOD, "prompt": [{**USER, "content": ""}]}, "the prompt 'prompt' has no user text"),
+    ({**GOOD, "prompt": [USER, {**USER, "role": "assistant"}]}, "the prompt 'prompt' ends with"),
+    ({"prompt": "x"}, "the answer 'answer' is missing or empty"),
+    ({**GOOD, "answer": ""}, "the answer 'answer' is missing or empty"),
+    ({**GOOD, "answer": float("nan")}, "the answer 'answer' is missing or empty"),
+    ({**GOOD, "answer": [1, 2]}, "the answer 'answer' is [1, 2]. Set data.answer_field"),
+  ],
+)
+def test_a_bad_row_is_reported_with_its_line(read, row, message):
+  with pytest.raises(UserError, match=re.escape(f"d.jsonl:3: {message}")):
+    read(GOOD, "", row)
+
+
+@pytest.mark.parametrize(
+  ("row", "options", "message"),
+  [
+    ({"q": "x", "a": 1}, {}, "usual name for prompts. Set data.prompt_field to one of: 'q', 'a'."),
+    ({"prompt": "x", "m": {"gt": 1}}, {}, "data.answer_field to one of: 'prompt', 'm', 'm.gt'."),
+    (GOOD, {"prompt_field": "prompt.text"}, "d.jsonl:1: there is no column 'prompt.text'"),
+    (GOOD, {"answer_field": "gold", "require_answer": False}, "there is no column 'gold'"),
+    ({**GOOD, "answer": {"text": "2"}}, {}, "a dotted name reaches a nested field"),
+  ],
+)
+def test_a_missing_column_lists_the_ones_there_are(read, row, options, message):
+  with pytest.raises(UserError, match=re.escape(message)):
+    read(row, **options)
+
+
+@pytest.mark.parametrize(
+  ("name", "text"), [("d.jsonl", "\n"), ("d.json", "[ ]"), ("d.csv", ""), ("d.csv", "prompt\n")]
+)
+def test_an_empty_data_set(read, name, text):
+  with pytest.raises(UserError, match=f"{name} has no rows"):
+    read(text, name=name)
