@@ -1,0 +1,139 @@
+"""The policy-gradient objective: ratio x surrogate x mask x reduction + regularisers."""
+
+import math
+from collections.abc import Hashable, Mapping
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from rl_lm.objectives._names import check_name
+from rl_lm.objectives.kl import KL_ESTIMATORS
+from rl_lm.objectives.ratios import Ratio, token_ratio
+from rl_lm.objectives.reductions import REDUCTIONS
+from rl_lm.objectives.segments import episode_mean, last_tokens, tally, weighted_total
+from rl_lm.objectives.surrogates import Surrogate, clipped_surrogate, clipped_tokens
+from rl_lm.objectives.trust_regions import TrustRegion, sampler_log_ratio
+from rl_lm.types import Array, Batch, Objective, Tally, TokenStats
+
+
+def policy_objective(
+  *,
+  clip_low: float = 0.2,
+  clip_high: float = 0.2,
+  ratio_to: str = "old",
+  reduction: str = "token_mean",
+  kl_coefficient: float = 0.0,
+  kl_estimator: str = "weighted_k3",
+  entropy_coefficient: float = 0.0,
+  trust_region: TrustRegion | None = None,
+  ratio: Ratio = token_ratio,
+  surrogate: Surrogate = clipped_surrogate,
+  axis_name: Hashable | None = None,
+) -> Objective:
+  """Returns sum(weight * (surrogate + kl * KL - entropy * H)) over the accepted tokens.
+
+  Args:
+    clip_low: The ratio is clipped at 1 - clip_low. Infinity means no clip.
+    clip_high: The ratio is clipped at 1 + clip_high. Infinity means no clip.
+    ratio_to: The ratio's denominator: `old`, the trainer before it updated on this batch, or
+      `sampler`, the probabilities that the tokens were drawn with.
+    reduction: A name in `REDUCTIONS`.
+    kl_coefficient: The weight of KL(policy || reference). At 0 the term is left out.
+    kl_estimator: A name in `KL_ESTIMATORS`.
+    entropy_coefficient: The weight of the entropy bonus. At 0 the term is left out.
+    trust_region: Drops whole episodes from all three terms. The other weights stay as they are.
+    ratio: Makes the ratio from the log-probs.
+    surrogate: Makes the token loss from the ratio.
+    axis_name: A `pmap` or `shard_map` axis to sum the loss and the metrics over.
+
+  Returns:
+    An objective with the coefficients `clip_low`, `clip_high` and, if on, `kl` and `entropy`.
+  """
+  check_name("ratio_to", ratio_to, ("old", "sampler"))
+  check_name("reduction", reduction, REDUCTIONS)
+  check_name("kl_estimator", kl_estimator, KL_ESTIMATORS)
+  initial = _coefficients(clip_low, clip_high, kl_coefficient, entropy_coefficient)
+
+  def loss(
+    stats: TokenStats, batch: Batch, coefficients: Mapping[str, jax.Array]
+  ) -> tuple[jax.Array, Mapping[str, Tally]]:
+    chex.assert_equal_shape([stats.logprob, batch.mask, batch.weight, batch.advantage])
+    accepted = trust_region.accept(stats, batch) & batch.mask if trust_region else None
+    metrics = _mismatch_metrics(stats, batch, accepted)
+    if accepted is not None:
+      batch = batch._replace(mask=accepted)
+
+    def clean(values: Array) -> jax.Array:
+      # Masking only the result is too late, as the backward pass multiplies 0 by NaN.
+      return jnp.where(batch.mask, values, 0)
+
+    logprob, advantage = clean(stats.logprob), clean(batch.advantage)
+    behaviour = clean(_behaviour_logprob(stats, batch, ratio_to))
+    ratios = ratio(logprob, behaviour, batch)
+    widths = coefficients["clip_low"], coefficients["clip_high"]
+    losses = surrogate(ratios, advantage, logprob, *widths)
+    low, high = clipped_tokens(ratios, advantage, *widths)
+    metrics["clip_low_fraction"] = tally(low, batch.mask)
+    metrics["clip_high_fraction"] = tally(high, batch.mask)
+
+    if "kl" in initial:
+      # Whichever ratio the surrogate uses, only the token's own makes this estimate unbiased.
+      kl = KL_ESTIMATORS[kl_estimator](
+        logprob - clean(batch.columns["reference_logprob"]), token_ratio(logprob, behaviour, batch)
+      )
+      losses += coefficients["kl"] * kl
+      metrics["kl"] = tally(kl, batch.mask)
+    if "entropy" in initial:
+      losses -= coefficients["entropy"] * clean(stats.entropy)
+
+    result = weighted_total(losses, batch), metrics
+    return result if axis_name is None else jax.lax.psum(result, axis_name)
+
+  return Objective(
+    loss,
+    coefficients=initial,
+    reduction=reduction,
+    needs_old=ratio_to == "old",
+    needs_reference="kl" in initial,
+    needs_sampler_distribution=bool(trust_region and trust_region.needs_sampler_distribution),
+    needs_zero_advantages="kl" in initial or "entropy" in initial,
+  )
+
+
+def _coefficients(clip_low: float, clip_high: float, kl: float, entropy: float) -> dict[str, float]:
+  widths = {"clip_low": float(clip_low), "clip_high": float(clip_high)}
+  for name, width in widths.items():
+    if not width >= 0:
+      raise ValueError(f"{name} must be at least 0, or inf for no clipping, but is {width}.")
+  if not 0 <= kl < math.inf:
+    raise ValueError(f"kl_coefficient must be finite and at least 0, but is {kl}.")
+  if not math.isfinite(entropy):
+    raise ValueError(f"entropy_coefficient must be finite, but is {entropy}.")
+  return widths | {
+    name: float(value) for name, value in dict(kl=kl, entropy=entropy).items() if value
+  }
+
+
+def _behaviour_logprob(stats: TokenStats, batch: Batch, ratio_to: str) -> Array:
+  if ratio_to == "sampler":
+    return batch.columns["sampler_logprob"]
+  return batch.columns.get("old_logprob", jax.lax.stop_gradient(stats.logprob))
+
+
+def _mismatch_metrics(
+  stats: TokenStats, batch: Batch, accepted: jax.Array | None
+) -> dict[str, Tally]:
+  """Measures how far the policy is from the sampler, and what the trust region made of that."""
+  episodes = last_tokens(batch)
+  mismatch = jnp.abs(episode_mean(sampler_log_ratio(stats, batch), batch))
+  metrics = {"mismatch": tally(mismatch, episodes)}
+  if accepted is not None:
+    metrics["acceptance"] = tally(accepted, episodes)
+    metrics["token_acceptance"] = tally(accepted, batch.mask)
+    metrics["accepted_mismatch"] = tally(mismatch, episodes & accepted)
+  if stats.sampler_kl is not None:
+    metrics["sampler_kl"] = tally(stats.sampler_kl, batch.mask)
+  if stats.sampler_tv is not None:
+    metrics["sampler_tv"] = tally(stats.sampler_tv, batch.mask)
+  return metrics

@@ -1,0 +1,48 @@
+"""Importance ratios between the current policy and the one that the data is credited to."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from rl_lm.objectives.segments import episode_mean
+from rl_lm.types import Batch
+
+# exp overflows float32 at 89, and an infinity turns even a clipped token's gradient into NaN.
+MAX_LOG_RATIO = 20.0
+
+# (current log-prob, behaviour log-prob, batch) -> ratio. Arrays have shape [R, L].
+Ratio: TypeAlias = Callable[[jax.Array, jax.Array, Batch], jax.Array]
+
+
+def bounded_exp(log_ratio: jax.Array) -> jax.Array:
+  """Returns exp(min(log_ratio, 20)), whose value and gradient cannot overflow."""
+  return jnp.exp(jnp.minimum(log_ratio, MAX_LOG_RATIO))
+
+
+def token_ratio(logprob: jax.Array, behaviour_logprob: jax.Array, batch: Batch) -> jax.Array:
+  """Returns pi / pi_behaviour at each token."""
+  del batch
+  return bounded_exp(logprob - behaviour_logprob)
+
+
+def gspo_ratio(logprob: jax.Array, behaviour_logprob: jax.Array, batch: Batch) -> jax.Array:
+  """Returns the geometric mean of each episode's token ratios (GSPO, arXiv 2507.18071).
+
+  Each token carries only its own log-prob's gradient. Under `sequence_mean` that adds up to the
+  gradient of the geometric mean, and it stays meaningful when advantages differ by token.
+  """
+  mean = jax.lax.stop_gradient(episode_mean(logprob - behaviour_logprob, batch))
+  return bounded_exp(mean + (logprob - jax.lax.stop_gradient(logprob)))
+
+
+def truncated_importance_weights(log_weight: jax.Array, cap: float = 2.0) -> jax.Array:
+  """Returns min(w, cap) as a constant, to multiply a token loss by.
+
+  Args:
+    log_weight: log pi_old - log pi_sampler at each token, or its `episode_sum` for one weight
+      per episode.
+    cap: The largest weight.
+  """
+  return jax.lax.stop_gradient(jnp.minimum(jnp.exp(log_weight), cap))

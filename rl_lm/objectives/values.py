@@ -1,0 +1,36 @@
+"""Value heads: PPO's critic, and ILQL (arXiv 2206.11871). Losses are per token."""
+
+import chex
+import jax
+import jax.numpy as jnp
+
+
+def clipped_value_loss(
+  value: jax.Array, old_value: jax.Array, target: jax.Array, clip: float = 0.2
+) -> jax.Array:
+  """Returns max((V - target)^2, (clip(V, V_old - clip, V_old + clip) - target)^2) / 2."""
+  chex.assert_equal_shape([value, old_value, target])
+  old_value, target = jax.lax.stop_gradient((old_value, target))
+  clipped = jnp.clip(value, old_value - clip, old_value + clip)
+  return jnp.maximum((value - target) ** 2, (clipped - target) ** 2) / 2
+
+
+def expectile_loss(value: jax.Array, target: jax.Array, expectile: float = 0.7) -> jax.Array:
+  """Returns w * u^2 for u = target - V, where w is `expectile` if u >= 0, else 1 - `expectile`."""
+  chex.assert_equal_shape([value, target])
+  error = jax.lax.stop_gradient(target) - value
+  return jnp.where(error >= 0, expectile, 1 - expectile) * error**2
+
+
+def ilql_logits(logits: jax.Array, q: jax.Array, value: jax.Array, beta: float) -> jax.Array:
+  """Returns the logits to decode from, log pi_behaviour + beta * (Q - V).
+
+  Args:
+    logits: The behaviour model's logits, shape [..., vocabulary].
+    q: The minimum over the target Q heads, shape [..., vocabulary].
+    value: The state's value, shape [...].
+    beta: How far to lean towards tokens of high value.
+  """
+  chex.assert_equal_shape([logits, q])
+  chex.assert_shape(value, q.shape[:-1])
+  return jax.nn.log_softmax(logits) + beta * (q - value[..., None])
