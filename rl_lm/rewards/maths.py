@@ -5,6 +5,7 @@ to math-verify, behind a deadline.
 """
 
 import atexit
+import decimal
 import re
 
 from rl_lm.errors import UserError
@@ -14,6 +15,7 @@ _INTEGER = re.compile(r"([-+]?)([0-9]+|[1-9][0-9]{0,2}(?:,[0-9]{3})+)\.?")
 # GSM8K's two conventions. Only a number may follow, since "#### " also starts Markdown headings.
 _NUMBER_LINE = re.compile(r"(?:####|^A:)[ \t]*+\$?(-?[0-9][0-9,./]*+)[ \t\r]*+$", re.MULTILINE)
 _GOLD_LINE = re.compile(r"####|^A:")
+_FLOAT_WITH_EXPONENT = re.compile(r"-?[0-9](?:\.[0-9]+)?e[-+][0-9]{2,3}")
 _BOX_TOKEN = re.compile(r"\\boxed\s*+\{|\\.|[{}]")
 
 _VERIFIER = Verifier()
@@ -50,7 +52,7 @@ def marked_answer(text: str) -> str | None:
     return lines[-1][1]
   boxes = set(_boxes(text))
   if len(boxes) > 1:
-    return text  # A list of solutions or a change of mind: math-verify tells them apart.
+    return text  # math-verify reads these as a set, so boxing several guesses does not pay.
   if not boxes:
     return None
   box = boxes.pop()
@@ -62,8 +64,10 @@ def gold_answer(gold: str | float) -> str:
   text = "" if gold is None else str(gold).strip()
   _, *marked = _GOLD_LINE.split(text.rpartition("\n")[2])
   answer = marked_answer(text) or (marked[-1].strip() if marked else text)
-  if not answer:
+  if answer.lower() in ("", "nan"):  # Tables write a missing value as NaN.
     raise UserError("The gold answer is empty. Check data.answer_field and the row.")
+  if _FLOAT_WITH_EXPONENT.fullmatch(answer):
+    answer = f"{decimal.Decimal(answer):f}"  # In LaTeX, Python's 1e-05 is e minus 5.
   return plain_integer(answer) or answer
 
 

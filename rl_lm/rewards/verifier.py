@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from rl_lm.errors import UserError
 
@@ -33,6 +33,9 @@ class Verifier:
     deadline: Seconds of processor time for one answer. Start-up and waiting on a busy machine do
       not count, so load cannot turn a right answer into a wrong one.
   """
+
+  _process: subprocess.Popen[bytes] | None
+  _log: IO[bytes]
 
   def __init__(self, deadline: float = 5.0) -> None:
     self.deadline = deadline
@@ -69,7 +72,7 @@ class Verifier:
 
   def _forget(self) -> None:
     self._lock = threading.Lock()
-    self._process: subprocess.Popen[bytes] | None = None
+    self._process = None
 
   def _start(self) -> None:
     self.close()

@@ -20,7 +20,9 @@ _MEMORY_BYTES = 2 << 30
 _DELIMITER = re.compile(r"(?<!\\)\$|(?<!\\)\\[(\[]|\\boxed")
 _LATEX_TEXT = re.compile(r"\\(?:text[a-z]*|mbox|mathrm)\s*\{[^{}]*\}")
 _WORD = re.compile(r"(?<!\S)(?:[^\W\d_]{3,}(?![^\s.,:;!?])|[^\W\d_]{2}:?\s+\w)")
-_BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])")
+_EMPHASIS = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])|(?<!\S)\*(?=[-$\d])")
+_NEGATIVE_PRICE = re.compile(r"(?<!\S)-\\?\$(?=\d)")
+_LOOSE_LATEX = re.compile(r"(?<!\S)(\S*?\\[a-z]+\S*?)(?=[.,]?(?:\s|\Z))")
 # math-verify prefers a number soon after any "answer", as in "To answer this, take 16 eggs".
 # Matches that word unless maths follows at once or it labels a short last line.
 _PASSING_MENTION = re.compile(
@@ -32,14 +34,14 @@ def _parse(text: str) -> list[Any]:
   """Returns math-verify's readings of a bare expression, or of the answer that prose ends on."""
   import math_verify
 
-  text = _BOLD.sub("", text).strip()
+  text = _NEGATIVE_PRICE.sub("-", _EMPHASIS.sub("", text).replace("\u2212", "-")).strip()
   has_words = len(text.split()) > 1 and _WORD.search(_LATEX_TEXT.sub("", text))
   several_lines = "\n" in text and not text.startswith(r"\begin")
-  if has_words or several_lines or _DELIMITER.search(text):
-    text = _PASSING_MENTION.sub("", text).replace(r"\$", "")
-  else:
+  if not _DELIMITER.search(text):
     # Without delimiters, 2\sqrt{3} would be read as 2.
-    text = f"$${text.removesuffix('.')}$$"
+    prose = has_words or several_lines
+    text = _LOOSE_LATEX.sub(r"$\1$", text) if prose else f"$${text.removesuffix('.')}$$"
+  text = _PASSING_MENTION.sub("", text).replace(r"\$", "")
   return math_verify.parse(text, parsing_timeout=None)
 
 
