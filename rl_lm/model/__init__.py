@@ -1,0 +1,1 @@
+"""The Flax decoder, its tokenizer, and Hugging Face import and export."""

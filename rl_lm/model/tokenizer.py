@@ -1,0 +1,84 @@
+"""Text to token ids and back, through a transformers tokenizer and its chat template."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rl_lm.errors import UserError
+from rl_lm.types import Messages
+
+
+class Tokenizer:
+  """A transformers tokenizer, with every id that ends a response.
+
+  Attributes:
+    backend: The transformers tokenizer.
+    stop_ids: The tokenizer's end token, then those that the model's files name.
+  """
+
+  def __init__(self, backend: Any, stop_ids: Iterable[int] = ()) -> None:
+    self.backend = backend
+    candidates = (backend.eos_token_id, *stop_ids)
+    self.stop_ids = tuple(dict.fromkeys(i for i in candidates if i is not None))
+    self._adds_bos = backend.encode("a")[0] == backend.bos_token_id
+
+  @classmethod
+  def load(cls, folder: Path, stop_ids: Iterable[int] = ()) -> "Tokenizer":
+    """Loads the tokenizer in a model's folder."""
+    import transformers
+
+    if not any((folder / f).exists() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+      raise UserError(f"{folder} has no tokenizer. Save the model's tokenizer into it.")
+    try:
+      backend = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+      raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
+    return cls(backend, stop_ids)
+
+  @property
+  def has_chat_template(self) -> bool:
+    """Whether it can encode chat messages."""
+    return bool(self.backend.chat_template)
+
+  def encode(self, text: str) -> tuple[int, ...]:
+    """Encodes text that continues a sequence: no token is added."""
+    return tuple(self.backend.encode(text, add_special_tokens=False, verbose=False))
+
+  def encode_prompt(self, prompt: str | Messages) -> tuple[int, ...]:
+    """Encodes text as it is, or messages through the chat template, ready for the reply.
+
+    If the tokenizer uses a beginning token, the result starts with exactly one.
+    """
+    if not isinstance(prompt, str):
+      if not self.has_chat_template:
+        raise UserError("The prompt is a chat, but the model's tokenizer has no chat template.")
+      # As in TRL, a final assistant message is the start of the reply.
+      begun = prompt[-1]["role"] == "assistant"
+      prompt = self.backend.apply_chat_template(
+        list(prompt), tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
+      )
+    ids, bos = self.encode(str(prompt)), (self.backend.bos_token_id,)
+    return bos + ids if self._adds_bos and ids[:1] != bos else ids
+
+  def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+    """Returns the text of `ids`."""
+    return self.backend.decode(
+      [int(i) for i in ids],
+      skip_special_tokens=not keep_special,
+      clean_up_tokenization_spaces=False,
+    )
+
+
+def byte_tokenizer() -> Tokenizer:
+  """Returns a tokenizer with a token for each byte and an end token. It needs no download."""
+  import tokenizers
+  import transformers
+
+  symbols = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+  model = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, []))
+  model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+  model.decoder = tokenizers.decoders.ByteLevel()
+  end = "<|end|>"
+  return Tokenizer(
+    transformers.PreTrainedTokenizerFast(tokenizer_object=model, eos_token=end, pad_token=end)
+  )

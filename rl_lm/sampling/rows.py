@@ -1,0 +1,135 @@
+"""A request, its result, and the host's record of the row between the two."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rl_lm.sampling.logits import SamplingParams
+from rl_lm.sampling.steps import Drawn
+from rl_lm.types import NO_ID
+
+# A stop string is sought in this many of the last tokens beyond its own length in bytes.
+_LOOK_BACK = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+  """One response to write.
+
+  Attributes:
+    prompt: At least one token id. Requests with equal prompts share their computation.
+    seed: With the position, all that the response's random numbers depend on. Give every seed
+      the same number of entries: trailing zeros do not tell two apart.
+    forced: Tokens that the response must begin with.
+    reply: Given each finished turn's tokens, returns tokens to append before the row goes on
+      with its cache, or None to end it.
+  """
+
+  prompt: tuple[int, ...]
+  seed: tuple[int, ...]
+  forced: tuple[int, ...] = ()
+  reply: Callable[[Sequence[int]], Sequence[int] | None] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+  """A response of T tokens.
+
+  Attributes:
+    tokens: Shape [T].
+    chosen: False where the token was forced or appended, shape [T].
+    turns: The turn of each token. A reply belongs to the turn that it answers. Shape [T].
+    logprobs: Under the distribution that the sampler drew from, shape [T].
+    entropies: Of that distribution, shape [T].
+    hidden: The final hidden state behind each token if asked for, shape [T, width].
+    truncated: Whether the token limit ended it.
+  """
+
+  tokens: np.ndarray
+  chosen: np.ndarray
+  turns: np.ndarray
+  logprobs: np.ndarray
+  entropies: np.ndarray
+  hidden: np.ndarray | None
+  truncated: bool
+
+
+class Row:
+  """A request that is being answered, at place `rank` of prefix slot `slot`."""
+
+  def __init__(
+    self, index: int, request: Request, sampling: SamplingParams, slot: int, rank: int
+  ) -> None:
+    self.index, self.request, self.slot, self.rank = index, request, slot, rank
+    self.tokens: list[int] = []
+    self.done = False
+    self._sampling = sampling
+    limit = sampling.max_new_tokens
+    self._uniforms = np.random.default_rng(request.seed).random((limit, 2), np.float32)
+    self._forced = np.full(limit, NO_ID, np.int32)
+    self._turns = np.zeros(limit, np.int32)
+    self._kept: list[Drawn] = []
+    self._truncated = False
+    self._turn_start = 0
+    self._force(request.forced)
+
+  @property
+  def next_input(self) -> int:
+    """The token that the model reads next."""
+    return (self.tokens or self.request.prompt)[-1]
+
+  def upcoming(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the forced tokens and random numbers of the next `steps` positions, or fewer."""
+    span = slice(len(self.tokens), len(self.tokens) + steps)
+    return self._forced[span], self._uniforms[span]
+
+  def extend(self, drawn: Drawn, decode: Callable[[Sequence[int]], str]) -> None:
+    """Takes this row's new tokens, up to the end of the turn. Later ones are dropped."""
+    before = len(self.tokens)
+    for token in drawn.token.tolist():
+      self.tokens.append(token)
+      if self._forced[len(self.tokens) - 1] == NO_ID and self._ends_turn(decode):
+        self._end_turn()
+        break
+      if len(self.tokens) == self._sampling.max_new_tokens:
+        self.done = self._truncated = True
+        break
+    taken = len(self.tokens) - before
+    self._kept.append(Drawn._make(x if x is None else x[:taken].copy() for x in drawn))
+
+  def completion(self) -> Completion:
+    """Returns what the row has written."""
+    tokens, logprobs, entropies, hidden = zip(*self._kept, strict=True)
+    return Completion(
+      tokens=np.concatenate(tokens),
+      chosen=self._forced[: len(self.tokens)] == NO_ID,
+      turns=self._turns[: len(self.tokens)],
+      logprobs=np.concatenate(logprobs),
+      entropies=np.concatenate(entropies),
+      hidden=np.concatenate(hidden) if self._sampling.keep_hidden else None,
+      truncated=self._truncated,
+    )
+
+  def _ends_turn(self, decode: Callable[[Sequence[int]], str]) -> bool:
+    if self.tokens[-1] in self._sampling.stop_ids:
+      return True
+    if not (stops := self._sampling.stop_strings):
+      return False
+    reach = max(len(stop.encode()) for stop in stops) + _LOOK_BACK
+    text = decode(self.tokens[max(self._turn_start, len(self.tokens) - reach) :])
+    return any(stop in text for stop in stops)
+
+  def _end_turn(self) -> None:
+    reply = self.request.reply and self.request.reply(self.tokens[self._turn_start :])
+    if reply is None:
+      self.done = True
+    elif len(self.tokens) + len(reply) >= self._sampling.max_new_tokens:
+      self.done = self._truncated = True
+    else:
+      self._force(reply)
+      self._turns[self._turn_start :] += 1
+
+  def _force(self, tokens: Sequence[int]) -> None:
+    self._turn_start = len(self.tokens) + len(tokens)
+    self._forced[len(self.tokens) : self._turn_start] = tokens
