@@ -1,0 +1,106 @@
+"""Returns a frame to orthonormal columns after a step: polar(X) = X (X^T X)^(-1/2)."""
+
+import functools
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# A step is some tens of float32 ulps, which TF32 or bfloat16 passes would round away.
+matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+
+_TOLERANCE_ULPS = 64
+# Newton-Schulz is sure to converge while |X^T X - I| < 1. The rest is slack for the estimate.
+_REACH = 0.8
+# More iterations than any frame within reach needs, even in float64.
+_PATIENCE = 10
+
+
+class Report(NamedTuple):
+  """How a retraction went. Each field has one entry per frame, shape [*layers].
+
+  Attributes:
+    error: Estimate of the spectral norm of X^T X - I for the result, rounding apart.
+    iterations: Gram matrices computed.
+    fallbacks: SVDs computed.
+  """
+
+  error: jax.Array
+  iterations: jax.Array
+  fallbacks: jax.Array
+
+
+def thin_svd(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+  """Returns U [m, q], sigma [q] and V [n, q] with x = U diag(sigma) V^T and q = min(m, n)."""
+  u, sigma, vt = jnp.linalg.svd(x, full_matrices=False)
+  return u, sigma, vt.T
+
+
+def polar(x: jax.Array) -> jax.Array:
+  """Returns the nearest matrix with orthonormal columns, U V^T, by SVD. Shape [m, q]."""
+  u, _, v = thin_svd(x)
+  return matmul(u, v.T)
+
+
+@jax.jit
+def retract(frames: jax.Array) -> tuple[jax.Array, Report]:
+  """Computes polar(X) by Newton-Schulz, or by SVD where X is too far from orthonormal.
+
+  With D = X^T X - I, an iteration X <- X - X D / 2 leaves the defect -3 D^2 / 4 + D^3 / 4. So the
+  error after an iteration is known without another Gram matrix, and a small step costs one Gram
+  matrix and one product. Each frame stops once that error is below 64 ulps.
+
+  Args:
+    frames: Shape [*layers, m, q] with m >= q. A frame that is not finite stays so.
+  """
+  layers, shape = frames.shape[:-2], frames.shape[-2:]
+  chex.assert_scalar_in(shape[1], 1, shape[0])
+
+  # Not `vmap`, under which every frame would pay for the SVD. The stack is overwritten in place.
+  def retract_layer(stack: jax.Array, i: jax.Array) -> tuple[jax.Array, Report]:
+    frame, report = _retract_one(stack[i])
+    return stack.at[i].set(frame), report
+
+  stack = frames.reshape(-1, *shape)
+  stack, report = jax.lax.scan(retract_layer, stack, jnp.arange(len(stack)))
+  return stack.reshape(frames.shape), jax.tree.map(lambda x: x.reshape(layers), report)
+
+
+def _retract_one(frame: jax.Array) -> tuple[jax.Array, Report]:
+  tolerance = _TOLERANCE_ULPS * jnp.finfo(frame.dtype).eps
+
+  def iterate(carry: tuple[jax.Array, Report]) -> tuple[jax.Array, Report]:
+    x, last = carry
+    defect = matmul(x.T, x) - jnp.eye(x.shape[1], dtype=x.dtype)
+    size = _spectral_norm(defect)
+    use_svd = (size > _REACH) | (last.iterations == _PATIENCE)
+    x = jax.lax.cond(use_svd, lambda: polar(x), lambda: x - matmul(x, defect / 2))
+    # After an SVD this is still large, so the next turn measures the result and polishes it.
+    error = size**2 * (3 + size) / 4
+    return x, Report(error, last.iterations + 1, last.fallbacks + use_svd)
+
+  def unfinished(carry: tuple[jax.Array, Report]) -> jax.Array:
+    _, last = carry
+    return (last.error > tolerance) & (last.iterations < 2 * _PATIENCE)
+
+  # Made from the frame so that, under `shard_map`, they vary over the same axes.
+  zero = jnp.zeros_like(frame, jnp.int32, shape=())
+  start = Report(jnp.full_like(frame, jnp.inf, shape=()), zero, zero)
+  return jax.lax.while_loop(unfinished, iterate, (frame, start))
+
+
+def _spectral_norm(a: jax.Array) -> jax.Array:
+  """Estimates the spectral norm of a symmetric [q, q] matrix, erring on the high side.
+
+  For a Gaussian z, the mean of |A^4 z|^2 is the sum of the eigenvalues' 8th powers. Its 8th root is
+  at most q^(1/8) times too high, where the Frobenius norm's q^(1/2) would cost extra iterations.
+  """
+  probes = np.random.default_rng(0).standard_normal((len(a), 8))
+  z = jnp.asarray(probes, a.dtype)
+  # The largest row sum is a sure upper bound, and dividing by it keeps the powers in range.
+  bound = jnp.maximum(jnp.abs(a).sum(axis=1).max(), jnp.finfo(a.dtype).eps)
+  for _ in range(4):
+    z = matmul(a, z) / bound
+  return bound * jnp.minimum(jnp.mean(jnp.sum(z**2, axis=0)) ** (1 / 8), 1)
