@@ -173,8 +173,8 @@ class TokenStats(NamedTuple):
 class Tally(NamedTuple):
   """A metric as a sum and a count, so that it adds up over microbatches and devices."""
 
-  total: jax.Array
-  samples: jax.Array
+  total: jax.Array | float
+  samples: jax.Array | float
 
 
 # (stats, batch, coefficients) -> (this batch's share of the loss, metrics). Runs under `jit`.

@@ -30,9 +30,7 @@ def load_file(path: Path) -> ModuleType:
   return sys.modules[name]
 
 
-def resolve(
-  key: str, name: str, built_in: Mapping[str, Callable[..., Any]]
-) -> Callable[..., Any]:
+def resolve(key: str, name: str, built_in: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
   """Returns the built-in or the user's function that config key `key` names."""
   if name in built_in:
     return built_in[name]
@@ -49,5 +47,7 @@ def resolve(
   function = getattr(module, attribute, None)
   if not callable(function):
     functions = [n for n, value in vars(module).items() if callable(value)]
-    raise UserError(f"{key}: {where} has no function {attribute!r}. {suggest(attribute, functions)}")
+    raise UserError(
+      f"{key}: {where} has no function {attribute!r}. {suggest(attribute, functions)}"
+    )
   return function

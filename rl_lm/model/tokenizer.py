@@ -52,10 +52,8 @@ class Tokenizer:
     if not isinstance(prompt, str):
       if not self.has_chat_template:
         raise UserError("The prompt is a chat, but the model's tokenizer has no chat template.")
-      # As in TRL, a final assistant message is the start of the reply.
-      begun = prompt[-1]["role"] == "assistant"
       prompt = self.backend.apply_chat_template(
-        list(prompt), tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
+        list(prompt), tokenize=False, add_generation_prompt=True
       )
     ids, bos = self.encode(str(prompt)), (self.backend.bos_token_id,)
     return bos + ids if self._adds_bos and ids[:1] != bos else ids

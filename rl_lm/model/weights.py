@@ -39,7 +39,9 @@ def load_weights(name: str | Path, abstract: PyTree) -> PyTree:
     return jax.block_until_ready(jax.device_put(weight, leaf.sharding))
 
   if "lm_head" not in abstract and "lm_head.weight" in files:
-    pair = (_read(files[t], t) for t in ("lm_head.weight", "model.embed_tokens.weight") if t in files)
+    pair = (
+      _read(files[t], t) for t in ("lm_head.weight", "model.embed_tokens.weight") if t in files
+    )
     if not np.array_equal(next(pair), next(pair, [])):
       raise UserError(
         f"{name} says that its head and embedding are tied, but stores a different head. "

@@ -30,10 +30,12 @@ class WeightedReward:
   Attributes:
     terms: Each component's name, weight and function.
     needs_answer: Whether a component reads `Example.answer`.
+    functions: The components as they were given, so that any state of theirs can be saved.
   """
 
   terms: Sequence[_Term]
   needs_answer: bool
+  functions: Sequence[Callable[..., Any]]
 
   @property
   def name(self) -> str:
@@ -91,7 +93,7 @@ def make_reward(
     ),
   }
   terms: list[_Term] = []
-  needs_answer = False
+  functions = []
   for source, weight in _weighted_sources(spec):
     function = source if callable(source) else user_code.resolve("reward.name", source, built_in)
     name = _name(source)
@@ -100,10 +102,11 @@ def make_reward(
     if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
       raise UserError(f"reward.name: the weight of {name} is {weight!r}. Give a finite number.")
     terms.append(_Term(name, float(weight), as_reward(function, name)))
-    needs_answer |= getattr(function, "needs_answer", False)
+    functions.append(function)
   if not terms:
     raise UserError(f"reward.name is empty. Choose from {', '.join(built_in)}, or name your own.")
-  return WeightedReward(tuple(terms), needs_answer)
+  needs_answer = any(getattr(function, "needs_answer", False) for function in functions)
+  return WeightedReward(tuple(terms), needs_answer, tuple(functions))
 
 
 def _weighted_sources(spec: Any) -> Iterator[tuple[_Source, Any]]:

@@ -1,0 +1,1 @@
+"""The workdir's format, and Orbax checkpoints in it."""

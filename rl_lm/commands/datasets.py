@@ -1,0 +1,86 @@
+"""The data sets that a config names."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+
+from absl import logging
+from ml_collections import ConfigDict
+
+from rl_lm import tasks
+from rl_lm.data import read_examples
+from rl_lm.errors import UserError
+from rl_lm.rollout.prompts import PromptEncoder
+from rl_lm.types import Example
+
+Sets = Mapping[str, Sequence[Example]]
+
+
+def read_source(
+  config: ConfigDict, source: str, split: str, need_answer: bool, answer_field: str = ""
+) -> list[Example]:
+  """Reads a file, `tfds:NAME/SPLIT` or `task:NAME`. `split` says which part of a task."""
+  data = config.data
+  if source.startswith("task:"):
+    count = data.task.train_examples if split == "train" else data.task.eval_examples
+    name, _, named_split = source.removeprefix("task:").partition("/")
+    return tasks.generate(name, named_split or split, count, levels=data.task.levels)
+  return read_examples(
+    source,
+    prompt_field=data.prompt_field,
+    answer_field=answer_field or data.answer_field,
+    require_answer=need_answer,
+  )
+
+
+def read_sets(config: ConfigDict, sources: str, split: str, need_answer: bool) -> Sets:
+  """Reads `SOURCE`, which takes the name of the split, or `name=SOURCE,name=SOURCE`."""
+  sets: dict[str, list[Example]] = {}
+  for entry in filter(None, re.split(r",\s*(?=[\w-]+=)", sources)):
+    named = re.fullmatch(r"([\w-]+)=(.*)", entry)
+    name, source = named.groups() if named else (split, entry)
+    if name in sets:
+      raise UserError(f"Two sets are named {name!r} in {sources!r}. Give each its own name.")
+    sets[name] = read_source(config, source, split, need_answer)[: config.eval.max_examples or None]
+  return sets
+
+
+def keep_apart(train: Sequence[Example], validation: Sets, test: Sets) -> Sets:
+  """Returns the validation sets without test prompts, and warns of any that are trained on."""
+  trained = {_key(example) for example in train}
+  for name, examples in (*validation.items(), *test.items()):
+    if seen := sum(_key(example) in trained for example in examples):
+      logging.warning(
+        "%d of the %d prompts of %r are also in data.train.", seen, len(examples), name
+      )
+  tested = {_key(example) for examples in test.values() for example in examples}
+  apart = {name: [e for e in found if _key(e) not in tested] for name, found in validation.items()}
+  for name, examples in apart.items():
+    if not examples:
+      raise UserError(f"Every prompt of {name!r} in data.validation is in data.eval. Use others.")
+    if dropped := len(validation[name]) - len(examples):
+      logging.warning("Dropped %d prompts from %r that are also in data.eval.", dropped, name)
+  return apart
+
+
+def fitting(
+  name: str, examples: Sequence[Example], encode: PromptEncoder, limit: int
+) -> list[Example]:
+  """Drops and counts the prompts over `limit` tokens. Cutting one would break its template."""
+  kept = [example for example in examples if 0 < len(encode(example)) <= limit]
+  if examples and not kept:
+    shortest = min(len(encode(example)) for example in examples)
+    raise UserError(
+      f"Every prompt of {name} is longer than rollout.max_prompt_tokens ({limit}); the shortest "
+      f"has {shortest} tokens. Raise the limit."
+    )
+  if dropped := len(examples) - len(kept):
+    logging.warning(
+      "Dropped %d of the %d prompts of %s: longer than rollout.max_prompt_tokens (%d).",
+      *(dropped, len(examples), name, limit),
+    )
+  return kept
+
+
+def _key(example: Example) -> str:
+  return example.prompt if isinstance(example.prompt, str) else json.dumps(example.prompt)

@@ -1,0 +1,76 @@
+"""The modes that use a model without training it: a workdir's newest, or else `model.name`."""
+
+import itertools
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from rl_lm.checkpoints.export import export_model
+from rl_lm.checkpoints.workdir import Workdir, write_json
+from rl_lm.commands import datasets, models, resolve
+from rl_lm.commands.tables import print_results
+from rl_lm.errors import UserError
+from rl_lm.rollout.collector import GroupCollector
+from rl_lm.rollout.seeds import Stream
+from rl_lm.types import Example
+
+
+def evaluate(config: ConfigDict, workdir: Workdir) -> dict[str, Any]:
+  """Evaluates on `data.eval`, and writes `eval.json`. An earlier one moves to `evaluations/`."""
+  if not config.data.eval:
+    raise UserError("There is nothing to evaluate on. Pass --config.data.eval=FILE.")
+  reward = resolve.reward_of(config)
+  environment = resolve.seam_of("rollout.environment", config.rollout.environment)
+  sets = datasets.read_sets(config, config.data.eval, "test", reward.needs_answer)
+  card, run, encode = models.open_model(config, workdir)
+  limit = models.prompt_limit(config, card)
+  sets = {name: datasets.fitting(name, found, encode, limit) for name, found in sets.items()}
+  evaluator = resolve.evaluator_of(config, sets, encode, reward, environment)
+  assert evaluator is not None
+  workdir.create()
+  models.load_latest_policy(config, workdir, run)
+  results = {"after": evaluator.evaluate(run, _unused(workdir.evaluations, "eval"))}
+  if workdir.eval.exists():
+    workdir.eval.rename(_unused(workdir.evaluations, "replaced-eval"))
+  write_json(workdir.eval, results)
+  print_results(results)
+  return results
+
+
+def sample(config: ConfigDict, workdir: Workdir, prompts: Sequence[str] = ()) -> None:
+  """Prints a JSON line for each response to `prompts`, or else to the first set of `data.eval`."""
+  examples: Sequence[Example] = [Example(f"--prompt {i}", p) for i, p in enumerate(prompts, 1)]
+  if not examples:
+    if not config.data.eval:
+      raise UserError("There is nothing to answer. Pass --prompt=TEXT or --config.data.eval=FILE.")
+    examples = next(iter(datasets.read_sets(config, config.data.eval, "test", False).values()))
+  environment = resolve.seam_of("rollout.environment", config.rollout.environment)
+  card, run, encode = models.open_model(config, workdir)
+  examples = datasets.fitting("the input", examples, encode, models.prompt_limit(config, card))
+  models.load_latest_policy(config, workdir, run)
+  sampling = models.evaluation_sampling(config, card.tokenizer)
+  collect = GroupCollector(
+    encode, sampling, config.eval.samples, None, environment, Stream.EVALUATION
+  )
+  readable = sys.stdout.encoding.lower() == "utf-8"
+  for episode in itertools.chain.from_iterable(collect(examples, run)):
+    line = {"prompt": episode.example.prompt, "completion": episode.text}
+    print(json.dumps({**line, "truncated": episode.truncated}, ensure_ascii=not readable))
+
+
+def export(config: ConfigDict, workdir: Workdir) -> None:
+  """Writes `hf/`."""
+  card, run, _ = models.open_model(config, workdir)
+  workdir.create()
+  source = models.load_latest_policy(config, workdir, run)
+  export_model(workdir, card, run.params["policy"], config.export.dtype, source)
+  print(f"{source} is exported to {workdir.hf}")
+
+
+def _unused(folder: Path, stem: str) -> Path:
+  paths = (folder / f"{stem}-{number}.json" for number in itertools.count(1))
+  return next(path for path in paths if not path.exists())

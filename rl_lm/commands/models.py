@@ -1,0 +1,97 @@
+"""The model that a config or a workdir names, and how it samples."""
+
+import dataclasses
+
+import jax
+from ml_collections import ConfigDict
+
+from rl_lm.checkpoints.store import CheckpointStore
+from rl_lm.checkpoints.workdir import Workdir
+from rl_lm.errors import UserError
+from rl_lm.mesh import make_mesh
+from rl_lm.model.card import ModelCard
+from rl_lm.model.decoder import Decoder
+from rl_lm.model.tokenizer import Tokenizer
+from rl_lm.model.weights import DTYPES, load_weights
+from rl_lm.rollout.prompts import PromptEncoder
+from rl_lm.sampling import SamplingParams
+from rl_lm.training.run import Run
+from rl_lm.types import PyTree
+
+SCRATCH = "scratch"
+
+
+def open_model(config: ConfigDict, workdir: Workdir) -> tuple[ModelCard, Run, PromptEncoder]:
+  """Returns all of the model but its weights. A workdir with checkpoints needs no other files."""
+  model, rollout = config.model, config.rollout
+  mesh = make_mesh(**config.mesh)
+  if workdir.has_checkpoint:
+    card = ModelCard.load(workdir.model_card)
+  elif model.name == SCRATCH:
+    card = ModelCard.from_scratch(**model.scratch)
+  elif model.name:
+    card = ModelCard.load(model.name)
+  else:
+    raise UserError("No model is named. Pass --config.model.name=HUB_ID_OR_FOLDER.")
+  if rollout.max_new_tokens >= card.arch.context_length:
+    raise UserError(
+      f"rollout.max_new_tokens ({rollout.max_new_tokens}) leaves no room for a prompt in the "
+      f"model's context of {card.arch.context_length} tokens. Lower it."
+    )
+  run = Run(
+    Decoder(card.arch, DTYPES[model.dtype], model.remat),
+    card.tokenizer,
+    mesh,
+    seed=config.seed,
+    temperature=rollout.temperature,
+    row_tokens=config.rl.microbatch_tokens,
+    max_rows=rollout.max_rows,
+  )
+  data = config.data
+  return card, run, PromptEncoder(card.tokenizer, data.chat, data.system_prompt, data.instruction)
+
+
+def prompt_limit(config: ConfigDict, card: ModelCard) -> int:
+  """Returns the longest prompt that the config allows and that leaves room for its response."""
+  room = card.arch.context_length - config.rollout.max_new_tokens
+  return min(config.rollout.max_prompt_tokens, room)
+
+
+def initial_params(config: ConfigDict, run: Run) -> PyTree:
+  """Returns the weights of `model.name`, on the mesh."""
+  if config.model.name != SCRATCH:
+    return load_weights(config.model.name, run.abstract_params)
+  shardings = jax.tree.map(lambda leaf: leaf.sharding, run.abstract_params)
+  return jax.jit(run.decoder.random_params, out_shardings=shardings)(jax.random.key(config.seed))
+
+
+def load_latest_policy(config: ConfigDict, workdir: Workdir, run: Run) -> str:
+  """Loads the workdir's newest checkpoint, or else `model.name`. Returns which it was."""
+  stores = {name: CheckpointStore(workdir.checkpoints / name) for name in workdir.started_stages()}
+  if not stores:
+    run.params["policy"] = initial_params(config, run)
+    return config.model.name
+  name = max(stores, key=lambda name: stores[name].record()["stage_number"])
+  run.params["policy"] = stores[name].load({"policy.params": run.abstract_params})["policy.params"]
+  run.step = stores[name].steps()[-1]
+  return f"{name}/{run.step}"
+
+
+def training_sampling(config: ConfigDict, tokenizer: Tokenizer) -> SamplingParams:
+  """Returns how rollouts are drawn."""
+  rollout = config.rollout
+  return SamplingParams(
+    rollout.max_new_tokens,
+    rollout.temperature,
+    stop_ids=() if rollout.ignore_eos else tokenizer.stop_ids,
+    stop_strings=tuple(rollout.stop_strings),
+  )
+
+
+def evaluation_sampling(config: ConfigDict, tokenizer: Tokenizer) -> SamplingParams:
+  """Returns how evaluations and `--mode=sample` draw."""
+  sampling, settings = training_sampling(config, tokenizer), config.eval
+  temperature = sampling.temperature if settings.temperature is None else settings.temperature
+  return dataclasses.replace(
+    sampling, temperature=temperature, top_k=settings.top_k, top_p=settings.top_p
+  )

@@ -1,0 +1,43 @@
+"""The closing tables."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+_RATES = ("correct", "wrong", "abstain")
+
+
+def print_results(results: Mapping[str, Any]) -> None:
+  """Prints the contents of `eval.json`: a table for each set, and the first one's levels."""
+  if not (times := [time for time in ("before", "after") if time in results]):
+    return
+  # Names of sets and levels are the user's text, and not markup.
+  console = Console(markup=False, emoji=False, highlight=False)
+  for name, last in results["after"]["sets"].items():
+    title = f"{name}: {last['examples']} prompts, 95% intervals"
+    table = Table("", *times, title=title, box=box.SIMPLE_HEAD, min_width=len(title))
+    for key in (*_RATES, "malformed", "score", "reward", *(k for k in last if "@" in k)):
+      table.add_row(key, *(_with_interval(results[time]["sets"][name], key) for time in times))
+    console.print(table)
+  if levels := results["after"].get("by_level"):
+    table = Table("level", *_RATES, title=" -> ".join(times), box=box.SIMPLE_HEAD)
+    for level in levels:
+      steps = [results[time]["by_level"][level] for time in times]
+      table.add_row(level, *(" -> ".join(_number(step[key]) for step in steps) for key in _RATES))
+    console.print(table)
+  if (gain := results.get("gain")) and gain["interval"]:
+    low, high = gain["interval"]
+    console.print(f"The score changed by {gain['score']:+.3f} [{low:+.3f}, {high:+.3f}].")
+
+
+def _with_interval(summary: Mapping[str, Any], key: str) -> str:
+  if not (interval := summary["intervals"].get(key)):
+    return _number(summary[key])
+  return f"{_number(summary[key])} [{interval[0]:.3f}, {interval[1]:.3f}]"
+
+
+def _number(value: float | None) -> str:
+  return "-" if value is None else f"{value:.3f}"

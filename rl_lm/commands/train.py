@@ -1,0 +1,144 @@
+"""`--mode=train`, and `rl_lm.train`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import optax
+from ml_collections import ConfigDict
+
+from rl_lm.checkpoints.workdir import Workdir, replacing_folder, write_json
+from rl_lm.commands import datasets, models, resolve
+from rl_lm.commands.tables import print_results
+from rl_lm.config import check_config, load_config
+from rl_lm.errors import UserError
+from rl_lm.evaluation.report import write_report
+from rl_lm.objectives import ADVANTAGES
+from rl_lm.recipes import RECIPES
+from rl_lm.rewards import RewardSpec
+from rl_lm.rollout.collector import GroupCollector
+from rl_lm.rollout.seams import Annotator, Collector, Environment, Hook, PromptSource
+from rl_lm.rollout.sources import UniformSource
+from rl_lm.rollout.wrappers import WRAPPERS
+from rl_lm.training.built_ins import MeasureSpectrum, old_logprobs, reference_logprobs
+from rl_lm.training.evaluator import Validation
+from rl_lm.training.job import Job
+from rl_lm.training.rl import Method
+from rl_lm.types import Advantage, Example, Loss, Objective
+from rl_lm.user_code import resolve as resolve_name
+
+
+def train(
+  config: ConfigDict | str | Path,
+  workdir: str | Path,
+  *,
+  reward: RewardSpec | None = None,
+  advantage: Advantage | None = None,
+  objective: Objective | Loss | None = None,
+  optimizer: optax.GradientTransformation | None = None,
+  source: Callable[[Sequence[Example]], PromptSource] | None = None,
+  environment: Environment | None = None,
+  collector: Callable[[Collector], Collector] | None = None,
+  annotators: Sequence[Annotator] = (),
+  hooks: Sequence[Hook] = (),
+) -> dict[str, Any]:
+  """Trains a model into `workdir`, or resumes the run there, and returns its `eval.json`.
+
+  Args:
+    config: A config, or the name or file of one.
+    workdir: The folder for checkpoints, logs and the exported model.
+    reward: In place of `reward.name`: a function, a name or a weighted list of them.
+    advantage: In place of `advantage.name`.
+    objective: In place of the `objective` and `trust_region` keys.
+    optimizer: In place of the `optimizer` keys.
+    source: In place of `rollout.source`: makes a prompt source from the training examples.
+    environment: In place of `rollout.environment`.
+    collector: In place of `rollout.collector`: wraps the default collector.
+    annotators: Run after those of `rl.annotators`.
+    hooks: Run after those of `rl.hooks`.
+
+  Raises:
+    UserError: For a mistake in the config or the data, before any weights are loaded.
+  """
+  config = config if isinstance(config, ConfigDict) else load_config(config)
+  check_config(config)
+  folder, data, rollout, rl = Workdir(workdir), config.data, config.rollout, config.rl
+  folder.check_can_train(config)
+
+  # Names and files come first: their mistakes should not wait for a download.
+  recipe = resolve_name("recipe", config.recipe, RECIPES)
+  scorer = resolve.reward_of(config, reward)
+  advantage = advantage or resolve.seam_of("advantage.name", config.advantage.name, ADVANTAGES)
+  objective = resolve.objective_of(config, objective)
+  updates = rl.minibatches * rl.epochs
+  optimizer = optimizer or resolve.optimizer_of("optimizer", config.optimizer, rl.steps * updates)
+  warm = config.supervised
+  warm_optimizer = resolve.optimizer_of("supervised.optimizer", warm.optimizer, warm.steps)
+  source = source or resolve_name("rollout.source", rollout.source, {"uniform": UniformSource})
+  environment = environment or resolve.seam_of("rollout.environment", rollout.environment)
+  if rollout.collector and not collector:
+    collector = resolve_name("rollout.collector", rollout.collector, WRAPPERS)
+  annotators = [*(resolve.seam_of("rl.annotators", name) for name in rl.annotators), *annotators]
+  hooks = [*(resolve.seam_of("rl.hooks", name) for name in rl.hooks), *hooks]
+
+  if not data.train:
+    raise UserError(
+      "No data is named. Pass --config.data.train=FILE, tfds:NAME/SPLIT or task:NAME."
+    )
+  examples = datasets.read_source(config, data.train, "train", scorer.needs_answer)
+  test = datasets.read_sets(config, data.eval, "test", scorer.needs_answer)
+  validation = datasets.read_sets(config, data.validation, "validation", scorer.needs_answer)
+  if validation and not config.eval.every:
+    raise UserError("data.validation is read every eval.every steps, which is 0. Set it.")
+  shown = []
+  if warm.steps:
+    shown = datasets.read_source(config, warm.data or data.train, "train", True, warm.target_field)
+  validation = datasets.keep_apart(examples + shown, validation, test)
+
+  card, run, encode = models.open_model(config, folder)
+  fit = functools.partial(datasets.fitting, encode=encode, limit=models.prompt_limit(config, card))
+  tester, validator = (
+    resolve.evaluator_of(
+      config, {n: fit(n, s) for n, s in sets.items()}, encode, scorer, environment
+    )
+    for sets in (test, validation)
+  )
+  sampling = dataclasses.replace(
+    models.training_sampling(config, card.tokenizer),
+    keep_hidden=objective.needs_sampler_distribution,
+  )
+  plain_collector = GroupCollector(encode, sampling, rollout.group_size, scorer, environment)
+  if objective.needs_reference:
+    annotators.insert(0, reference_logprobs)
+  if objective.needs_old and updates > 1:
+    annotators.insert(0, old_logprobs)
+  if validator:
+    hooks.insert(0, Validation(validator, folder.evaluations, config.eval.every))
+  if config.optimizer.measure_spectrum_every:
+    hooks.insert(0, MeasureSpectrum(config.optimizer.measure_spectrum_every, rl.steps))
+  method = Method(
+    source(fit("data.train", examples)),
+    collector(plain_collector) if collector else plain_collector,
+    advantage,
+    objective,
+    optimizer,
+    annotators,
+    hooks,
+    stateful=[environment, *scorer.functions],
+  )
+  initial = functools.partial(models.initial_params, config, run)
+  shown = fit("supervised.data", shown)
+  job = Job(config, folder, card, run, initial, encode, shown, warm_optimizer, method, tester)
+
+  folder.create()
+  write_json(folder.config, config.to_dict())
+  if not folder.has_checkpoint:
+    with replacing_folder(folder.model_card) as card_folder:
+      card.save(card_folder)
+  results = recipe(job)
+  write_report(folder.path)
+  print_results(results)
+  print(f"The model is in {folder.hf}, and the report is {folder.path / 'report.html'}")
+  return results

@@ -1,0 +1,255 @@
+"""Every config key with its default, and the finding and checking of configs."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict, config_dict
+
+from rl_lm.errors import UserError, suggest
+from rl_lm.user_code import resolve
+
+
+def default_config() -> ConfigDict:
+  """Returns plain GRPO, with no model or data. docs/configuration.md describes each key."""
+  return ConfigDict(
+    {
+      "seed": 0,
+      "recipe": "rlvr",
+      "model": {
+        "name": "",
+        "dtype": "float32",
+        "remat": False,
+        "scratch": {"layers": 2, "width": 64, "heads": 4},
+      },
+      "data": {
+        "train": "",
+        "eval": "",
+        "validation": "",
+        "prompt_field": "",
+        "answer_field": "",
+        "chat": True,
+        "system_prompt": "",
+        "instruction": "",
+        "task": {"levels": (), "train_examples": 20_000, "eval_examples": 256},
+      },
+      "rollout": {
+        "prompts_per_step": 8,
+        "group_size": 8,
+        "max_prompt_tokens": 512,
+        "max_new_tokens": 256,
+        "temperature": 1.0,
+        "stop_strings": (),
+        "ignore_eos": False,
+        "max_rows": 64,
+        "max_staleness": 0,
+        "source": "uniform",
+        "environment": "",
+        "collector": "",
+      },
+      "reward": {"name": "math", "error_penalty": 1.0, "answer_format": "free", "checker": "math"},
+      "advantage": {"name": "grpo"},
+      "objective": {
+        "name": "policy",
+        "clip_low": 0.2,
+        "clip_high": 0.2,
+        "ratio_to": "old",
+        "reduction": "token_mean",
+        "kl_coefficient": 0.0,
+        "kl_estimator": "weighted_k3",
+        "entropy_coefficient": 0.0,
+      },
+      "trust_region": {
+        "criterion": "",
+        "max_threshold": config_dict.placeholder(float),
+        "mean_threshold": config_dict.placeholder(float),
+      },
+      "optimizer": {**_optimizer("adamw", 1e-6), "measure_spectrum_every": 100},
+      "rl": {
+        "steps": 100,
+        "minibatches": 1,
+        "epochs": 1,
+        "microbatch_tokens": 1024,
+        "annotators": (),
+        "hooks": (),
+      },
+      "supervised": {
+        "steps": 0,
+        "batch_size": 8,
+        "data": "",
+        "target_field": "",
+        "abstain_rates": (),
+        "optimizer": _optimizer("adamw", 1e-5),
+      },
+      "eval": {
+        "every": 0,
+        "max_examples": 0,
+        "samples": 1,
+        "pass_at": (),
+        "temperature": config_dict.placeholder(float),
+        "top_k": 0,
+        "top_p": 1.0,
+        "level_field": "level",
+        "correct_at": 1.0,
+        "ban_abstention": False,
+      },
+      "log": {"groups": 2},
+      "checkpoint": {"every": 50, "keep": 2},
+      "export": {"dtype": "float32"},
+      "mesh": {"data": -1, "fsdp": 1, "tensor": 1},
+    }
+  )
+
+
+def _optimizer(name: str, learning_rate: float) -> dict[str, Any]:
+  return {
+    "name": name,
+    "learning_rate": learning_rate,
+    "warmup_steps": 0,
+    "decay": "constant",
+    "final_fraction": 0.0,
+    "b1": 0.9,
+    "b2": 0.999,
+    "weight_decay": 0.0,
+    "max_grad_norm": 1.0,
+  }
+
+
+def shipped_configs() -> dict[str, Path]:
+  """Returns the named configs: inside the package once installed, beside it in a checkout."""
+  package = Path(__file__).parent
+  folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+  return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+
+
+def load_config(name: str | Path) -> ConfigDict:
+  """Loads a named config, a Python file with `get_config`, or a workdir's `config.json`.
+
+  `NAME:VARIANT` passes VARIANT to `get_config`. The result is locked against misspelt keys.
+  """
+  where, _, variant = str(name).partition(":")
+  path = shipped_configs().get(where, Path(where))
+  if not path.is_file() or path.suffix not in (".py", ".json"):
+    raise UserError(
+      f"The config {where!r} is neither a name nor a .py or .json file. "
+      f"{suggest(where, shipped_configs())}"
+    )
+  try:
+    if path.suffix == ".json":
+      config = default_config()
+      config.update(_tuples(json.loads(path.read_text())))
+    else:
+      config = resolve("--config", f"{path}:get_config", {})(*filter(None, [variant]))
+    return config.lock()
+  except UserError:
+    raise
+  except Exception as error:
+    raise UserError(f"Cannot load the config {name}: {type(error).__name__}: {error}") from error
+
+
+def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+  """Yields each dotted key with its value."""
+  for key, value in config.items():
+    if isinstance(value, ConfigDict | Mapping):
+      yield from flatten(value, f"{prefix}{key}.")
+    else:
+      yield f"{prefix}{key}", value
+
+
+def unknown_key(key: str, config: ConfigDict) -> UserError:
+  """Returns the error for a key that `config` lacks."""
+  hint = suggest(key, dict(flatten(config)))
+  if key in ("rollout.top_k", "rollout.top_p"):
+    hint = (
+      "Training samples from the whole distribution, because cutting it biases the gradient. "
+      f"To cut it in evaluation, set {key.replace('rollout', 'eval')}."
+    )
+  return UserError(f"The config has no key {key}. {hint}")
+
+
+# What a value must be, and the keys or key endings that this holds for.
+_RULES: list[tuple[str, Callable[[Any], bool], str]] = [
+  (
+    "at least 1",
+    lambda x: x >= 1,
+    "layers width heads train_examples eval_examples prompts_per_step group_size max_rows "
+    "max_prompt_tokens max_new_tokens minibatches epochs microbatch_tokens batch_size samples keep",
+  ),
+  (
+    "a finite number, 0 or more",
+    lambda x: x is None or 0 <= x < math.inf,
+    "seed steps every warmup_steps learning_rate weight_decay max_grad_norm error_penalty top_k "
+    "kl_coefficient max_examples eval.temperature groups measure_spectrum_every",
+  ),
+  ("above 0 in training", lambda x: 0 < x < math.inf, "rollout.temperature"),
+  ("above 0 and at most 1", lambda x: 0 < x <= 1, "top_p"),
+  ("at least 0 and below 1", lambda x: 0 <= x < 1, "b1 b2"),
+  ("from 0 to 1", lambda x: 0 <= x <= 1, "final_fraction"),
+  ("a tuple of rates from 0 to 1", lambda xs: all(0 <= x <= 1 for x in xs), "abstain_rates"),
+  (
+    "a tuple of whole numbers from 1",
+    lambda xs: all(isinstance(x, int) and x >= 1 for x in xs),
+    "pass_at levels",
+  ),
+  (
+    "a tuple of non-empty strings",
+    lambda xs: all(isinstance(x, str) and x for x in xs),
+    "stop_strings hooks annotators",
+  ),
+  ("float32 or bfloat16", lambda x: x in ("float32", "bfloat16"), "dtype"),
+  ("0: sampling and learning take turns", lambda x: x == 0, "max_staleness"),
+]
+
+
+def check_config(config: ConfigDict) -> None:
+  """Refuses impossible values, naming the key. Keys of the user's own are left alone."""
+  values = dict(flatten(config))
+  for key, _ in flatten(default_config()):
+    if key not in values:
+      raise UserError(f"The config lacks {key}. Start from rl_lm.config.default_config().")
+    for wanted, holds, keys in _RULES:
+      if {key, key.rpartition(".")[2]} & set(keys.split()):
+        try:
+          fine = holds(values[key])
+        except TypeError:
+          fine = False
+        if not fine:
+          raise UserError(f"{key} is {values[key]!r}, but must be {wanted}.")
+  if config.rl.minibatches > config.rollout.prompts_per_step:
+    raise UserError(
+      f"rl.minibatches ({config.rl.minibatches}) is above rollout.prompts_per_step "
+      f"({config.rollout.prompts_per_step}), but a minibatch takes whole groups. Lower it."
+    )
+  if max(config.eval.pass_at, default=1) > config.eval.samples:
+    raise UserError(
+      f"eval.pass_at={config.eval.pass_at} needs eval.samples={max(config.eval.pass_at)} or more."
+    )
+  if config.eval.every and not config.data.validation:
+    raise UserError(
+      "eval.every needs data.validation: the test sets of data.eval are read only before and after."
+    )
+
+
+def _tuples(value: Any) -> Any:
+  if isinstance(value, dict):
+    return {key: _tuples(item) for key, item in value.items()}
+  return tuple(value) if isinstance(value, list) else value
+
+
+def shrink(config: ConfigDict, variant: str) -> ConfigDict:
+  """Makes a config's `tiny` variant: the same code for a few steps, with no download."""
+  if not variant:
+    return config
+  if variant != "tiny":
+    raise UserError(f"The config has no variant {variant!r}. Did you mean 'tiny'?")
+  config.model.name = "scratch"
+  config.data.train = config.data.eval = "task:multiplication"
+  config.data.task.update(levels=(), train_examples=2000, eval_examples=32)
+  # From random weights every answer is wrong, and RL would have nothing to tell apart.
+  config.supervised.update(steps=200, batch_size=32)
+  config.supervised.optimizer.update(learning_rate=5e-3, warmup_steps=10)
+  config.rollout.update(prompts_per_step=8, group_size=8, max_new_tokens=14)
+  config.rl.steps = 4
+  return config

@@ -1,0 +1,1 @@
+"""From examples to scored groups: prompt sources, environments and collectors."""

@@ -1,0 +1,89 @@
+"""The default collector: samples a group for each example, and scores it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from rl_lm.model.tokenizer import Tokenizer
+from rl_lm.rollout.seams import Environment, Handle
+from rl_lm.rollout.seeds import Stream
+from rl_lm.sampling import Completion, Request, SamplingParams
+from rl_lm.types import Episode, Example, Group, Reward
+
+
+@dataclasses.dataclass
+class GroupCollector:
+  """Samples `group_size` episodes of each example. With no environment, each is one turn."""
+
+  encode: Callable[[Example], tuple[int, ...]]
+  sampling: SamplingParams
+  group_size: int
+  reward: Reward | None
+  environment: Environment | None = None
+  stream: Stream = Stream.TRAINING
+  # The step, and the examples seen in it: a wrapper that asks twice must get new random numbers.
+  _seen: tuple[int, int] = dataclasses.field(default=(0, 0), init=False)
+
+  def __post_init__(self) -> None:
+    if self.stream == Stream.TRAINING and not self.sampling.follows_policy:
+      raise ValueError(
+        "Training needs samples of the whole distribution: no top-k, top-p, greedy decoding or "
+        "logit processor. The learner's log-probs would not match the sampler's."
+      )
+
+  def __call__(self, examples: Sequence[Example], run: Handle) -> list[Group]:
+    first = self._seen[1] if self._seen[0] == run.step else 0
+    self._seen = run.step, first + len(examples)
+    requests = [
+      Request(
+        prompt,
+        seed=(run.seed, self.stream, run.step, first + place, sample),
+        reply=self._conversation(examples[place], run.tokenizer),
+      )
+      for place, prompt in enumerate(map(self.encode, examples))
+      for sample in range(self.group_size)
+    ]
+    results = iter(zip(requests, run.generate(requests, self.sampling), strict=True))
+    return [
+      self._scored([self._episode(example, *next(results), run) for _ in range(self.group_size)])
+      for example in examples
+    ]
+
+  def _conversation(
+    self, example: Example, tokenizer: Tokenizer
+  ) -> Callable[[Sequence[int]], Sequence[int] | None] | None:
+    if (environment := self.environment) is None:
+      return None
+    turns: list[str] = []
+
+    def reply(tokens: Sequence[int]) -> Sequence[int] | None:
+      turns.append(self._text(tokens, tokenizer))
+      observation = environment(example, tuple(turns))
+      return None if observation is None else tokenizer.encode(observation)
+
+    return reply
+
+  def _episode(self, example: Example, request: Request, done: Completion, run: Handle) -> Episode:
+    columns = {"sampler_logprob": done.logprobs, "sampler_entropy": done.entropies}
+    if done.hidden is not None:
+      columns["sampler_hidden"] = done.hidden
+    last_turn = done.tokens[done.chosen & (done.turns == done.turns[-1])]
+    return Episode(
+      example,
+      request.prompt,
+      done.tokens,
+      done.chosen,
+      done.turns,
+      text=self._text(last_turn.tolist(), run.tokenizer),
+      truncated=done.truncated,
+      version=run.step,
+      columns=columns,
+    )
+
+  def _text(self, tokens: Sequence[int], tokenizer: Tokenizer) -> str:
+    return tokenizer.decode([token for token in tokens if token not in self.sampling.stop_ids])
+
+  def _scored(self, group: Group) -> Group:
+    if self.reward is None:
+      return group
+    scores = self.reward(group)
+    return [dataclasses.replace(e, score=score) for e, score in zip(group, scores, strict=True)]

@@ -1,0 +1,76 @@
+"""What a method supplies to the loop, and the handle that the loop gives it.
+
+`Reward`, `Advantage` and `Objective` are in `rl_lm.types`, and an optimizer is optax's.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+
+from rl_lm.model.tokenizer import Tokenizer
+from rl_lm.sampling import Completion, Request, SamplingParams
+from rl_lm.types import Episode, Example, Group, PyTree
+
+
+class Handle(Protocol):
+  """The run's models, for a method to generate and score with.
+
+  Attributes:
+    seed: The config's seed.
+    step: How many steps the stage has finished.
+    tokenizer: The policy's tokenizer.
+    params: The weights of each named model, such as `policy` and `reference`. An update reuses the
+      policy's memory, so copy them to keep them.
+    optimizer_states: The optimizer's state of each model that has one.
+    coefficients: The objective's traced scalars. Changing one compiles nothing.
+  """
+
+  seed: int
+  step: int
+  tokenizer: Tokenizer
+  params: dict[str, PyTree]
+  optimizer_states: dict[str, PyTree]
+  coefficients: dict[str, float]
+
+  def generate(
+    self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"
+  ) -> list[Completion]:
+    """Answers the requests, in order."""
+
+  def logprobs(self, episodes: Sequence[Episode], model: str = "policy") -> list[np.ndarray]:
+    """Returns each episode's log-probs at the training temperature, shape [T]."""
+
+
+class PromptSource(Protocol):
+  """Chooses each step's examples, and sees how they went."""
+
+  def examples(self, count: int, run: Handle) -> Sequence[Example]:
+    """Returns the examples for step `run.step`."""
+
+  def observe(self, groups: Sequence[Group]) -> None:
+    """Takes note of their scored groups."""
+
+
+@runtime_checkable
+class Stateful(Protocol):
+  """Any seam with these two methods is saved with each checkpoint, and resumes exactly."""
+
+  def get_state(self) -> Any:
+    """Returns what to save, as JSON values."""
+
+  def set_state(self, state: Any) -> None:
+    """Restores it."""
+
+
+# (example, the policy's turns so far) -> the text to append, or None to end the episode.
+Environment: TypeAlias = Callable[[Example, Sequence[str]], str | None]
+
+# Examples to scored groups. A wrapper takes one collector and returns another.
+Collector: TypeAlias = Callable[[Sequence[Example], Handle], Sequence[Group]]
+
+# Episodes to new per-token columns: by name, an array [T, ...] for each episode.
+Annotator: TypeAlias = Callable[[Sequence[Episode], Handle], Mapping[str, Sequence[np.ndarray]]]
+
+# Runs after a step, given its metrics. It may change the run, and return more metrics.
+Hook: TypeAlias = Callable[[Handle, Mapping[str, float]], Mapping[str, float] | None]

@@ -1,0 +1,1 @@
+"""The supervised and RL stages, and the learner that they share."""

@@ -1,0 +1,97 @@
+"""Scores the policy on named sets of examples, and keeps the results in the workdir."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import logging
+from ml_collections import ConfigDict
+
+from rl_lm.checkpoints.workdir import write_json
+from rl_lm.errors import UserError
+from rl_lm.evaluation.statistics import paired_gain, summarize
+from rl_lm.rollout.collector import GroupCollector
+from rl_lm.rollout.seams import Handle
+from rl_lm.training.metrics import sample_record
+from rl_lm.types import Episode, Example, Group, Outcome, Score
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluator:
+  """Evaluates on several sets, each with the collector that samples and grades it."""
+
+  sets: Mapping[str, tuple[Sequence[Example], GroupCollector]]
+  config: ConfigDict
+
+  def evaluate(self, run: Handle, path: Path) -> dict[str, Any]:
+    """Returns the first set's summary with every set's under `sets`, and saves all samples."""
+    summaries, samples = {}, {}
+    for name, (examples, collector) in self.sets.items():
+      # A new collector starts its random numbers afresh, whatever was evaluated before.
+      groups = dataclasses.replace(collector)(examples, run)
+      errors = [e.score.error for group in groups for e in group if e.score.total is None]
+      if len(errors) == sum(map(len, groups)):
+        raise UserError(f"Every reward failed on the set {name!r}: {errors[0]}")
+      if errors:
+        logging.warning("%d rewards failed on the set %r: %s", len(errors), name, errors[0])
+      summaries[name] = summarize(
+        groups,
+        error_penalty=self.config.reward.error_penalty,
+        pass_at=self.config.eval.pass_at,
+        level_field=self.config.eval.level_field,
+        correct_at=self.config.eval.correct_at,
+      )
+      samples[name] = [[sample_record(episode) for episode in group] for group in groups]
+    summary = {**next(iter(summaries.values())), "sets": summaries}
+    write_json(path, {"summary": summary, "samples": samples})
+    return summary
+
+  def compare(self, before: Path, after: Path) -> dict[str, Any]:
+    """Returns the contents of `eval.json` from two saved evaluations."""
+    saved = [json.loads(path.read_text()) for path in (before, after)]
+    first_set = next(iter(self.sets))
+    gain = paired_gain(
+      *([_graded(group) for group in result["samples"][first_set]] for result in saved),
+      error_penalty=self.config.reward.error_penalty,
+      correct_at=self.config.eval.correct_at,
+    )
+    return {"before": saved[0]["summary"], "after": saved[1]["summary"], "gain": gain}
+
+
+@dataclasses.dataclass(frozen=True)
+class Validation:
+  """A hook that evaluates every `every` steps, and logs the results with the step's metrics."""
+
+  evaluator: Evaluator
+  folder: Path
+  every: int
+
+  def __call__(self, run: Handle, metrics: Mapping[str, float]) -> dict[str, float] | None:
+    if run.step % self.every:
+      return None
+    summary = self.evaluator.evaluate(run, self.folder / f"validation-{run.step}.json")
+    return {
+      f"eval/{name}/{key}": value
+      for name, result in summary["sets"].items()
+      for key, value in result.items()
+      if isinstance(value, float)
+    }
+
+
+def _graded(records: Sequence[Mapping[str, Any]]) -> Group:
+  """Rebuilds what the statistics read of a saved group."""
+  nothing = np.zeros(0, int)
+  return [
+    Episode(
+      Example(record["example"], record["prompt"]),
+      context=(),
+      tokens=nothing,
+      chosen=nothing,
+      turns=nothing,
+      score=Score(record["reward"], outcome=record["outcome"] and Outcome(record["outcome"])),
+    )
+    for record in records
+  ]

@@ -1,0 +1,69 @@
+"""What a recipe is given: a config with its names resolved, and the steps common to recipes."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optax
+from ml_collections import ConfigDict
+
+from rl_lm.checkpoints.export import export_model
+from rl_lm.checkpoints.workdir import Workdir, write_json
+from rl_lm.model.card import ModelCard
+from rl_lm.rollout.prompts import PromptEncoder
+from rl_lm.training.evaluator import Evaluator
+from rl_lm.training.rl import Method
+from rl_lm.training.run import Run
+from rl_lm.training.stage import Stage
+from rl_lm.types import Example, PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+  """One training run, checked and ready. No weights are loaded yet.
+
+  Attributes:
+    initial_params: Loads the weights that `model.name` names.
+    demonstrations: The supervised stage's examples, whose `answer` is the response to learn.
+    test: Evaluates on the sets of `data.eval`, if there are any.
+  """
+
+  config: ConfigDict
+  workdir: Workdir
+  card: ModelCard
+  run: Run
+  initial_params: Callable[[], PyTree]
+  encode: PromptEncoder
+  demonstrations: Sequence[Example]
+  supervised_optimizer: optax.GradientTransformation
+  method: Method
+  test: Evaluator | None
+
+  def stage(self, name: str, steps: int) -> Stage:
+    """Returns the stage of this name, which resumes if it has been run before."""
+    return Stage(
+      self.workdir, name, steps, self.config.checkpoint.every, self.config.checkpoint.keep
+    )
+
+  def evaluate_before(self) -> None:
+    """Evaluates the policy that RL is about to start from."""
+    self.run.step = 0
+    if self.test:
+      self.test.evaluate(self.run, self.workdir.evaluations / "test-0.json")
+
+  def finish(self) -> dict[str, Any]:
+    """Exports and evaluates the trained policy, unless that is done. Returns `eval.json`."""
+    workdir, run = self.workdir, self.run
+    export_model(
+      workdir, self.card, run.params["policy"], self.config.export.dtype, f"rl/{run.step}"
+    )
+    if not self.test:
+      return {}
+    before, after = (workdir.evaluations / f"test-{step}.json" for step in (0, run.step))
+    if not after.exists():
+      self.test.evaluate(run, after)
+    results = self.test.compare(before, after)
+    if not workdir.eval.exists() or json.loads(workdir.eval.read_text()) != results:
+      write_json(workdir.eval, results)
+    return results

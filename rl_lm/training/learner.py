@@ -1,0 +1,118 @@
+"""One optimizer step on a minibatch of episodes."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl import logging
+
+from rl_lm.data.packing import pack
+from rl_lm.mesh import abstract_weights, shard_rows
+from rl_lm.model.token_stats import batch_stats
+from rl_lm.objectives import episode_weights
+from rl_lm.training.run import Run
+from rl_lm.types import Batch, Episode, Objective, PyTree, Tally
+
+
+class Learner:
+  """Trains the run's policy, adding up the gradients of microbatches before each step.
+
+  Args:
+    run: Holds the weights and the optimizer's state, which each update replaces.
+    objective: What to minimise.
+    optimizer: How.
+    temperature: At which log-probs are taken.
+    max_new_tokens: The length that the constant reductions divide by.
+  """
+
+  def __init__(
+    self,
+    run: Run,
+    objective: Objective,
+    optimizer: optax.GradientTransformation,
+    temperature: float = 1.0,
+    max_new_tokens: int = 1,
+  ) -> None:
+    self.run, self.objective = run, objective
+    self._optimizer, self._temperature, self._max_new_tokens = (
+      optimizer,
+      temperature,
+      max_new_tokens,
+    )
+    abstract = run.abstract_params
+    self.abstract_state = abstract_weights(run.mesh, jax.eval_shape(optimizer.init, abstract))
+    weights, state = jax.tree.map(lambda x: x.sharding, (abstract, self.abstract_state))
+    self.init_state = jax.jit(optimizer.init, out_shardings=state)
+    self._zeros = jax.jit(lambda: optax.tree.zeros_like(abstract), out_shardings=weights)
+    self._accumulate = jax.jit(self._add_gradient, donate_argnums=0, out_shardings=(weights, None))
+    self._norm = jax.jit(optax.tree.norm)
+    self._apply = jax.jit(self._step, donate_argnums=(0, 1), out_shardings=(weights, state))
+
+  def sampler_head(self) -> jax.Array | None:
+    """Returns a copy of the output head, if the objective must rebuild the sampler's logits."""
+    if not self.objective.needs_sampler_distribution:
+      return None
+    return jnp.copy(self.run.decoder.head(self.run.params["policy"]))
+
+  def gradient(
+    self, episodes: Sequence[Episode], sampler_head: jax.Array | None = None
+  ) -> tuple[PyTree, list[Mapping[str, Tally]]]:
+    """Returns the minibatch's gradient, and each microbatch's metrics with its share of the loss."""
+    run = self.run
+    lengths = np.array([episode.chosen.sum() for episode in episodes], int)
+    # Denominators are fixed before anything is skipped, so skipping changes no result.
+    weights = episode_weights(self.objective.reduction, lengths, self._max_new_tokens)
+    needed = [i for i, episode in enumerate(episodes) if self._has_gradient(episode)]
+    coefficients = {name: np.float32(value) for name, value in run.coefficients.items()}
+    gradient, tallies = self._zeros(), []
+    for batch, _ in pack([episodes[i] for i in needed], weights[needed], run.row_tokens, run.rows):
+      gradient, metrics = self._accumulate(
+        gradient, run.params["policy"], shard_rows(run.mesh, batch), coefficients, sampler_head
+      )
+      tallies.append(metrics)
+    return gradient, jax.device_get(tallies)
+
+  def update(
+    self, episodes: Sequence[Episode], sampler_head: jax.Array | None = None
+  ) -> list[Mapping[str, Tally]]:
+    """Takes one step, unless the gradient is not finite: then no state changes."""
+    run = self.run
+    gradient, tallies = self.gradient(episodes, sampler_head)
+    norm = float(self._norm(gradient))
+    if not math.isfinite(norm):
+      logging.warning("Step %d: the gradient is not finite, so it was not applied.", run.step + 1)
+      return [{"skipped_updates": Tally(1, 1)}]
+    run.params["policy"], run.optimizer_states["policy"] = self._apply(
+      run.params["policy"], run.optimizer_states["policy"], gradient
+    )
+    return [
+      *tallies,
+      {"loss": Tally(0, 1), "grad_norm": Tally(norm, 1), "skipped_updates": Tally(0, 1)},
+    ]
+
+  def _has_gradient(self, episode: Episode) -> bool:
+    return self.objective.needs_zero_advantages or bool(episode.columns["advantage"].any())
+
+  def _add_gradient(
+    self,
+    total: PyTree,
+    params: PyTree,
+    batch: Batch,
+    coefficients: Mapping[str, jax.Array],
+    sampler_head: jax.Array | None,
+  ) -> tuple[PyTree, Mapping[str, Tally]]:
+    def loss_of(params: PyTree) -> tuple[jax.Array, Mapping[str, Tally]]:
+      stats = batch_stats(self.run.decoder, params, batch, self._temperature, sampler_head)
+      loss, metrics = self.objective.loss(stats, batch, coefficients)
+      # A share of the loss counts no sample: the minibatch as a whole counts one.
+      return loss, {**metrics, "loss": Tally(loss, 0)}
+
+    gradient, metrics = jax.grad(loss_of, has_aux=True)(params)
+    return optax.tree.add(total, gradient), metrics
+
+  def _step(self, params: PyTree, state: PyTree, gradient: PyTree) -> tuple[PyTree, PyTree]:
+    updates, state = self._optimizer.update(gradient, state, params)
+    return optax.apply_updates(params, updates), state

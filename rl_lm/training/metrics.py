@@ -1,0 +1,58 @@
+"""A step's numbers and samples, as they go into the logs."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rl_lm.rollout.wrappers import is_flat
+from rl_lm.types import Episode, Group, Outcome, Tally
+
+
+def means(tallies: Iterable[Mapping[str, Tally]]) -> dict[str, float]:
+  """Pools tallies by name. A metric with no sample is left out."""
+  sums: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
+  for metrics in tallies:
+    for name, tally in metrics.items():
+      sums[name] += tally
+  return {name: float(total / count) for name, (total, count) in sorted(sums.items()) if count}
+
+
+def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
+  """Describes a step's episodes. Failed rewards are counted, and enter no mean."""
+  episodes = [episode for group in groups for episode in group]
+  tallies = [_tallies(episode) for episode in episodes]
+  tallies += [{"flat_groups": Tally(is_flat(group), 1)} for group in groups]
+  return {
+    **means(tallies),
+    "completion_tokens": sum(int(episode.chosen.sum()) for episode in episodes),
+    "failed_rewards": sum(episode.score.total is None for episode in episodes),
+  }
+
+
+def _tallies(episode: Episode) -> dict[str, Tally]:
+  score, length = episode.score, episode.chosen.sum()
+  values = {"length": length, "truncated": episode.truncated}
+  if score.total is not None:
+    values |= {"reward": score.total, **{f"reward/{k}": v for k, v in score.parts.items()}}
+  if score.outcome is not None:
+    values |= {f"outcome/{outcome}": outcome == score.outcome for outcome in Outcome}
+  entropy = Tally(episode.columns["sampler_entropy"][episode.chosen].sum(), length)
+  return {"entropy": entropy, **{name: Tally(value, 1) for name, value in values.items()}}
+
+
+def sample_record(episode: Episode) -> dict[str, Any]:
+  """Returns an episode as a line of a samples file."""
+  example, score = episode.example, episode.score
+  return {
+    "example": example.id,
+    "prompt": example.prompt,
+    "completion": episode.text,
+    "answer": example.answer,
+    "truncated": episode.truncated,
+    "reward": score.total,
+    "parts": dict(score.parts),
+    "outcome": score.outcome,
+    **({"error": score.error} if score.error else {}),
+  }

@@ -1,0 +1,99 @@
+"""The RL loop. It never asks which method it is running."""
+
+import dataclasses
+import time
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+import optax
+from absl import logging
+from ml_collections import ConfigDict
+
+from rl_lm.errors import UserError
+from rl_lm.optim import iso_metrics
+from rl_lm.rollout.seams import Annotator, Collector, Hook, PromptSource
+from rl_lm.rollout.seeds import Stream
+from rl_lm.training.learner import Learner
+from rl_lm.training.metrics import means, rollout_metrics, sample_record
+from rl_lm.training.run import Run
+from rl_lm.training.stage import Stage
+from rl_lm.types import Advantage, Episode, Group, Objective
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+  """An RL method, as its seams. `stateful` lists any others whose state must be saved."""
+
+  source: PromptSource
+  collector: Collector
+  advantage: Advantage
+  objective: Objective
+  optimizer: optax.GradientTransformation
+  annotators: Sequence[Annotator] = ()
+  hooks: Sequence[Hook] = ()
+  stateful: Sequence[object] = ()
+
+
+def train_rl(run: Run, stage: Stage, method: Method, config: ConfigDict) -> None:
+  """Takes the stage's remaining steps: sample, score, weigh, update."""
+  learner = Learner(
+    run, method.objective, method.optimizer, run.temperature, config.rollout.max_new_tokens
+  )
+  seams = [method.source, method.collector, method.advantage, *method.annotators, *method.hooks]
+  for step in stage.run(learner, [*seams, *method.stateful]):
+    started = time.perf_counter()
+    groups = method.collector(method.source.examples(config.rollout.prompts_per_step, run), run)
+    sampler_head = learner.sampler_head()
+    method.source.observe(groups)
+    sampled = time.perf_counter()
+
+    for annotator in method.annotators:
+      groups = _annotated(groups, annotator, run)
+    groups = [
+      [episode.with_columns(advantage=np.float32(a)) for episode, a in zip(*pair, strict=True)]
+      for pair in zip(groups, method.advantage(groups), strict=True)
+    ]
+    tallies = []
+    for minibatch in _minibatches(groups, config.rl.minibatches, config.rl.epochs, run):
+      tallies += learner.update(minibatch, sampler_head)
+    jax.block_until_ready(run.params)
+    run.step = step
+
+    metrics = rollout_metrics(groups) | means(tallies)
+    metrics |= {"sample_seconds": sampled - started, "step_seconds": time.perf_counter() - started}
+    metrics |= {name: float(x) for name, x in iso_metrics(run.optimizer_states["policy"]).items()}
+    for hook in method.hooks:
+      metrics |= hook(run, metrics) or {}
+    episodes = [episode for group in groups for episode in group]
+    failed = [episode for episode in episodes if episode.score.total is None]
+    shown = [e for group in groups[: config.log.groups] for e in group if e.score.total is not None]
+    stage.log(metrics, map(sample_record, shown + failed))
+    if failed:
+      report = (
+        f"Step {step}: {len(failed)} of {len(episodes)} rewards failed: {failed[0].score.error}"
+      )
+      if len(failed) == len(episodes):
+        stage.save()
+        raise UserError(f"{report}\nThe run is saved. Mend the reward, and run the same command.")
+      logging.warning("%s", report)
+
+
+def _annotated(groups: Sequence[Group], annotator: Annotator, run: Run) -> list[Group]:
+  columns = annotator([episode for group in groups for episode in group], run)
+  values = {name: iter(column) for name, column in columns.items()}
+  return [
+    [episode.with_columns(**{name: next(v) for name, v in values.items()}) for episode in group]
+    for group in groups
+  ]
+
+
+def _minibatches(
+  groups: Sequence[Group], count: int, epochs: int, run: Run
+) -> Iterator[list[Episode]]:
+  """Deals out whole groups, so that prompts stay shared. Unscored episodes are left out."""
+  random = np.random.default_rng((run.seed, Stream.MINIBATCHES, run.step))
+  for _ in range(epochs):
+    for indices in np.array_split(random.permutation(len(groups)), count):
+      if scored := [e for i in sorted(indices) for e in groups[i] if e.score.total is not None]:
+        yield scored

@@ -1,0 +1,39 @@
+"""The supervised stage: next-token training on given responses."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import optax
+
+from rl_lm.objectives import supervised_objective
+from rl_lm.rollout.sources import UniformSource
+from rl_lm.training.learner import Learner
+from rl_lm.training.metrics import means
+from rl_lm.training.run import Run
+from rl_lm.training.stage import Stage
+from rl_lm.types import Episode, Example
+
+
+def train_supervised(
+  run: Run,
+  stage: Stage,
+  examples: Sequence[Example],
+  encode: Callable[[Example], tuple[int, ...]],
+  optimizer: optax.GradientTransformation,
+  batch_size: int,
+) -> None:
+  """Teaches the policy to follow each prompt with its `answer` and the end token."""
+  learner, source = Learner(run, supervised_objective(), optimizer), UniformSource(examples)
+
+  def demonstration(example: Example) -> Episode:
+    assert example.answer is not None
+    tokens = np.array(run.tokenizer.encode(example.answer) + run.tokenizer.stop_ids[:1], np.int32)
+    chosen, turns = np.ones_like(tokens, bool), np.zeros_like(tokens)
+    return Episode(example, encode(example), tokens, chosen, turns, off_policy=True)
+
+  for step in stage.run(learner):
+    started = time.perf_counter()
+    tallies = learner.update([demonstration(e) for e in source.examples(batch_size, run)])
+    run.step = step
+    stage.log({**means(tallies), "step_seconds": time.perf_counter() - started})
