@@ -1,6 +1,8 @@
 """The model that a config or a workdir names, and how it samples."""
 
 import dataclasses
+import os
+from pathlib import Path
 
 import jax
 from ml_collections import ConfigDict
@@ -24,6 +26,7 @@ SCRATCH = "scratch"
 def open_model(config: ConfigDict, workdir: Workdir) -> tuple[ModelCard, Run, PromptEncoder]:
   """Returns all of the model but its weights. A workdir with checkpoints needs no other files."""
   model, rollout = config.model, config.rollout
+  _keep_compiled_programs()
   mesh = make_mesh(**config.mesh)
   if workdir.has_checkpoint:
     card = ModelCard.load(workdir.model_card)
@@ -95,3 +98,11 @@ def evaluation_sampling(config: ConfigDict, tokenizer: Tokenizer) -> SamplingPar
   return dataclasses.replace(
     sampling, temperature=temperature, top_k=settings.top_k, top_p=settings.top_p
   )
+
+
+def _keep_compiled_programs() -> None:
+  """Turns on JAX's persistent compilation cache, unless the user has placed it already."""
+  if not jax.config.jax_compilation_cache_dir:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    jax.config.update("jax_compilation_cache_dir", str(caches / "rl_lm" / "jax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

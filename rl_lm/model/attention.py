@@ -6,8 +6,9 @@ memory linear in the row's length, and skips the blocks that the layout masks en
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
-from rl_lm.model.decoder import Attend, Layer, contract
+from rl_lm.model.decoder import KEPT, Attend, Layer, contract
 from rl_lm.types import NO_ID, Layout, PyTree
 
 BLOCK = 128
@@ -104,7 +105,8 @@ def _forward(
     mass = jnp.maximum(mass, 1)
     return (out / mass).astype(q.dtype), peak + jnp.log(mass)
 
-  out, log_mass = jax.lax.map(query_block, (q, layout, schedule))
+  results = jax.lax.map(query_block, (q, layout, schedule))
+  out, log_mass = (checkpoint_name(x, KEPT) for x in results)
   return out, (q, k, v, layout, schedule, window, out, log_mass)
 
 

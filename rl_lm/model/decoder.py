@@ -11,10 +11,14 @@ from typing import Any, NamedTuple, TypeAlias
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from rl_lm.model.architecture import Architecture
 from rl_lm.model.rope import rotate
 from rl_lm.types import PyTree
+
+# Marks the activations that the backward pass keeps.
+KEPT = "kept"
 
 
 class Layer(NamedTuple):
@@ -47,35 +51,48 @@ class Block(nn.Module):
 
   arch: Architecture
   dtype: Any
-  attend: Attend
 
   @nn.compact
-  def __call__(
-    self, carry: tuple[jax.Array, PyTree], layer: Layer, rotation: tuple[jax.Array, jax.Array]
-  ) -> tuple[tuple[jax.Array, PyTree], None]:
-    arch, (x, cache) = self.arch, carry
-    dense = functools.partial(nn.Dense, dtype=self.dtype, precision=precision_of(self.dtype))
+  def __call__(self, x: jax.Array, attend: Callable[..., Any]) -> tuple[jax.Array, PyTree]:
+    """Takes tokens [N, width]. `attend` maps q, k and v [N, heads, d] to (output, cache)."""
+    arch = self.arch
     norm = functools.partial(nn.RMSNorm, epsilon=arch.norm_eps, dtype=self.dtype)
 
-    def split_heads(h: jax.Array, heads: int, name: str) -> jax.Array:
-      h = dense(heads * arch.head_dim, arch.qkv_bias, name=name)(h)
-      return h.reshape(*h.shape[:-1], heads, arch.head_dim)
+    def dense(name: str, h: jax.Array, width: int, bias: bool) -> jax.Array:
+      module = nn.Dense(width, bias, self.dtype, precision=precision_of(self.dtype), name=name)
+      return checkpoint_name(module(h), KEPT)
+
+    def split_heads(name: str, h: jax.Array, heads: int) -> jax.Array:
+      return dense(name, h, heads * arch.head_dim, arch.qkv_bias).reshape(len(h), heads, -1)
 
     h = norm(name="input_layernorm")(x)
-    q = split_heads(h, arch.heads, "q_proj")
-    k = split_heads(h, arch.kv_heads, "k_proj")
-    v = split_heads(h, arch.kv_heads, "v_proj")
+    q = split_heads("q_proj", h, arch.heads)
+    k = split_heads("k_proj", h, arch.kv_heads)
+    v = split_heads("v_proj", h, arch.kv_heads)
     if arch.qk_norm:
       q, k = norm(name="q_norm")(q), norm(name="k_norm")(k)
-    q, k = rotate(q, rotation) * arch.head_dim**-0.5, rotate(k, rotation)
-    h, cache = self.attend(q, k, v, layer, cache)
-    x += dense(arch.width, arch.output_bias, name="o_proj")(h.reshape(*x.shape[:-1], -1))
+    h, cache = attend(q, k, v)
+    x += dense("o_proj", h.reshape(len(x), -1), arch.width, arch.output_bias)
 
     h = norm(name="post_attention_layernorm")(x)
-    gate = dense(arch.mlp_width, arch.mlp_bias, name="gate_proj")(h)
-    up = dense(arch.mlp_width, arch.mlp_bias, name="up_proj")(h)
-    x += dense(arch.width, arch.mlp_bias, name="down_proj")(nn.silu(gate) * up)
-    return (x, cache), None
+    gate = dense("gate_proj", h, arch.mlp_width, arch.mlp_bias)
+    up = dense("up_proj", h, arch.mlp_width, arch.mlp_bias)
+    return x + dense("down_proj", nn.silu(gate) * up, arch.width, arch.mlp_bias), cache
+
+
+class Forward(NamedTuple):
+  """What the decoder returns.
+
+  Attributes:
+    hidden: The final hidden states [R, L, width].
+    cache: As the last layer's attention left it.
+    layer_weights: `params["layers"]`, unchanged. The backward pass adds each layer's gradient
+      into this output's cotangent, so a running sum given there grows with no second copy.
+  """
+
+  hidden: jax.Array
+  cache: PyTree
+  layer_weights: PyTree
 
 
 class Decoder(nn.Module):
@@ -84,7 +101,8 @@ class Decoder(nn.Module):
   Attributes:
     arch: The dimensions.
     dtype: The type of activations and matrix products.
-    remat: Whether the backward pass recomputes each layer rather than keeping its activations.
+    remat: Whether the backward pass recomputes whole layers. Otherwise the results of products
+      and attention are kept for it, and it recomputes only the cheap steps between them.
   """
 
   arch: Architecture
@@ -94,8 +112,8 @@ class Decoder(nn.Module):
   @nn.compact
   def __call__(
     self, inputs: jax.Array, positions: jax.Array, attend: Attend, cache: PyTree = None
-  ) -> tuple[jax.Array, PyTree]:
-    """Returns hidden states [R, L, width] and the cache as `attend` left it.
+  ) -> Forward:
+    """Runs all layers.
 
     Args:
       inputs: Token ids [R, L], or embeddings [R, L, width].
@@ -103,24 +121,38 @@ class Decoder(nn.Module):
       attend: The attention of every layer.
       cache: Handed from each layer's `attend` to the next.
     """
-    arch = self.arch
+    arch, block = self.arch, Block(self.arch, self.dtype, parent=None)
     table = functools.partial(nn.Embed, arch.vocab_size, arch.width)
     x = table(name="embed")(inputs) if inputs.ndim == 2 else inputs
-    if not arch.tied_head and self.is_initializing():
-      table(name="lm_head")(inputs)
-    blocks = nn.scan(
-      nn.remat(Block, prevent_cse=False) if self.remat else Block,
-      variable_axes={"params": 0},
-      split_rngs={"params": True},
-      in_axes=(0, nn.broadcast),
-      check_constancy_invariants=False,
-    )(arch, self.dtype, attend, name="layers")
+    x = x.reshape(-1, arch.width).astype(self.dtype)
+    if self.is_initializing():
+      if not arch.tied_head:
+        table(name="lm_head")(inputs)
+      keys = jax.random.split(self.make_rng("params"), arch.layers)
+      fresh = jax.vmap(lambda key: block.init(key, x, lambda q, k, v: (q, None))["params"])(keys)
+      self.put_variable("params", "layers", fresh)
+    stacked = self.get_variable("params", "layers")
+    constant, rotation = jax.lax.stop_gradient(stacked), arch.rope.rotation(positions)
+
+    def run_layer(carry: Forward, layer: Layer) -> tuple[Forward, None]:
+      def attend_here(*qkv: jax.Array) -> tuple[jax.Array, PyTree]:
+        q, k, v = (h.reshape(*positions.shape, *h.shape[1:]) for h in qkv)
+        q, k = rotate(q, rotation) * arch.head_dim**-0.5, rotate(k, rotation)
+        return attend(q, k, v, layer, carry.cache)
+
+      weights, passed_on = _take_layer(constant, carry.layer_weights, layer.number)
+      x, cache = block.apply({"params": weights}, carry.hidden, attend_here)
+      return Forward(x, cache, passed_on), None
+
+    keep = None if self.remat else jax.checkpoint_policies.save_only_these_names(KEPT)
+    step = jax.checkpoint(run_layer, prevent_cse=False, policy=keep)
     layers = Layer(jnp.arange(arch.layers), jnp.array(arch.windows))
-    (x, cache), _ = blocks((x.astype(self.dtype), cache), layers, arch.rope.rotation(positions))
-    return nn.RMSNorm(arch.norm_eps, dtype=self.dtype, name="norm")(x), cache
+    out, _ = jax.lax.scan(step, Forward(x, cache, stacked), layers)
+    hidden = nn.RMSNorm(arch.norm_eps, dtype=self.dtype, name="norm")(out.hidden)
+    return out._replace(hidden=hidden.reshape(*positions.shape, arch.width))
 
   @nn.nowrap
-  def hidden(self, params: PyTree, *args: Any) -> tuple[jax.Array, PyTree]:
+  def forward(self, params: PyTree, *args: Any) -> Forward:
     """Calls the decoder with these weights."""
     return self.apply({"params": params}, *args)  # type: ignore[return-value]
 
@@ -139,3 +171,20 @@ class Decoder(nn.Module):
   def abstract_params(self) -> PyTree:
     """Returns the weights' shapes, without allocating them."""
     return jax.eval_shape(lambda: self.random_params(jax.random.key(0)))
+
+
+@jax.custom_vjp
+def _take_layer(values: PyTree, stacked: PyTree, number: jax.Array) -> tuple[PyTree, PyTree]:
+  """Returns one layer of `values`, which equal `stacked`, and `stacked` itself.
+
+  Reading `values` keeps the loop from saving the whole stack for each layer's backward pass.
+  """
+  return jax.tree.map(lambda leaf: leaf[number], values), stacked
+
+
+def _add_layer_gradient(number: jax.Array, cotangents: tuple[PyTree, PyTree]) -> PyTree:
+  d_layer, d_stacked = cotangents
+  return None, jax.tree.map(lambda sums, d: sums.at[number].add(d), d_stacked, d_layer), None
+
+
+_take_layer.defvjp(lambda *args: (_take_layer(*args), args[2]), _add_layer_gradient)

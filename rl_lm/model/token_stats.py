@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from rl_lm.model.attention import packed_attention
-from rl_lm.model.decoder import Decoder, contract
+from rl_lm.model.decoder import Decoder, Forward, contract
 from rl_lm.types import Batch, PyTree, TokenStats
 
 CHUNK = 128
@@ -30,17 +30,15 @@ def batch_stats(
   batch: Batch,
   temperature: float,
   sampler_head: jax.Array | None = None,
-) -> TokenStats:
+) -> tuple[TokenStats, Forward]:
   """Runs the model on a batch. With the sampler's head, also compares the two distributions."""
-  hidden, _ = decoder.hidden(
-    params, batch.inputs, batch.layout.position, packed_attention(batch.layout)
-  )
+  out = decoder.forward(params, batch.inputs, batch.layout.position, packed_attention(batch.layout))
   sampler = None
   if sampler_head is not None:
     sampler = Readout(jnp.asarray(batch.columns["sampler_hidden"]), sampler_head)
-  policy = Readout(hidden, decoder.head(params))
+  policy = Readout(out.hidden, decoder.head(params))
   targets, mask = jnp.asarray(batch.targets), jnp.asarray(batch.mask)
-  return token_stats(policy, sampler, targets, mask, temperature, min(CHUNK, hidden.shape[1]))
+  return token_stats(policy, sampler, targets, mask, temperature, min(CHUNK, mask.shape[1])), out
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
@@ -76,13 +74,15 @@ def _forward(
 ) -> tuple[TokenStats, PyTree]:
   def fill_chunk(i: jax.Array, results: PyTree) -> PyTree:
     logits = _logits(policy, i * chunk, temperature, chunk)
-    log_mass = jax.nn.logsumexp(logits, axis=-1)
-    logprobs = logits - log_mass[..., None]
-    probs = jnp.exp(logprobs)
+    peak = logits.max(-1)
+    weights = jax.lax.optimization_barrier(jnp.exp(logits - peak[..., None]))
+    mass = weights.sum(-1)
+    log_mass = peak + jnp.log(mass)
     wanted = jax.lax.dynamic_slice_in_dim(targets, i * chunk, chunk, axis=1)
     picked = jnp.take_along_axis(logits, wanted[..., None], axis=-1)[..., 0]
-    stats = TokenStats(picked - log_mass, -jnp.sum(probs * logprobs, axis=-1))
+    stats = TokenStats(picked - log_mass, log_mass - jnp.sum(weights * logits, axis=-1) / mass)
     if sampler is not None:
+      logprobs, probs = logits - log_mass[..., None], weights / mass[..., None]
       sampler_logprobs = jax.nn.log_softmax(_logits(sampler, i * chunk, temperature, chunk))
       sampler_probs = jnp.exp(sampler_logprobs)
       stats = stats._replace(

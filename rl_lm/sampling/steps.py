@@ -74,7 +74,7 @@ def prefill(
     )
     return causal(q, k, v, layer, cache)
 
-  return decoder.hidden(params, tokens, positions, attend, prefixes)[1]
+  return decoder.forward(params, tokens, positions, attend, prefixes).cache
 
 
 def decode(
@@ -97,7 +97,7 @@ def decode(
     i, rows, cache, drawn = state
     positions = (rows.prefix_length + rows.length)[:, None]
     attend = _cached_attention(prefixes, rows)
-    hidden, cache = decoder.hidden(params, rows.token[:, None], positions, attend, cache)
+    hidden, cache, _ = decoder.forward(params, rows.token[:, None], positions, attend, cache)
     logits = contract("rd,vd->rv", hidden[:, 0], head)
     for process in sampling.processors:
       logits = process(logits, rows.token, rows.length)

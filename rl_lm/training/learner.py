@@ -104,14 +104,17 @@ class Learner:
     coefficients: Mapping[str, jax.Array],
     sampler_head: jax.Array | None,
   ) -> tuple[PyTree, Mapping[str, Tally]]:
-    def loss_of(params: PyTree) -> tuple[jax.Array, Mapping[str, Tally]]:
-      stats = batch_stats(self.run.decoder, params, batch, self._temperature, sampler_head)
+    def loss_of(params: PyTree) -> tuple[PyTree, Mapping[str, Tally]]:
+      stats, out = batch_stats(self.run.decoder, params, batch, self._temperature, sampler_head)
       loss, metrics = self.objective.loss(stats, batch, coefficients)
       # A share of the loss counts no sample: the minibatch as a whole counts one.
-      return loss, {**metrics, "loss": Tally(loss, 0)}
+      return (loss, out.layer_weights), {**metrics, "loss": Tally(loss, 0)}
 
-    gradient, metrics = jax.grad(loss_of, has_aux=True)(params)
-    return optax.tree.add(total, gradient), metrics
+    _, backward, metrics = jax.vjp(loss_of, params, has_aux=True)
+    # The layers' gradients are added into their running sum in place.
+    (gradient,) = backward((jnp.ones(()), total["layers"]))
+    others = {name: optax.tree.add(total[name], gradient[name]) for name in total if name != "layers"}
+    return gradient | others, metrics
 
   def _step(self, params: PyTree, state: PyTree, gradient: PyTree) -> tuple[PyTree, PyTree]:
     updates, state = self._optimizer.update(gradient, state, params)
