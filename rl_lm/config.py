@@ -245,11 +245,13 @@ def shrink(config: ConfigDict, variant: str) -> ConfigDict:
   if variant != "tiny":
     raise UserError(f"The config has no variant {variant!r}. Did you mean 'tiny'?")
   config.model.name = "scratch"
-  config.data.train = config.data.eval = "task:multiplication"
-  config.data.task.update(levels=(), train_examples=2000, eval_examples=32)
+  config.data.train = config.data.eval = "task:sum_of_three"
+  config.data.task.update(levels=(1,), train_examples=2000, eval_examples=32)
   # From random weights every answer is wrong, and RL would have nothing to tell apart.
-  config.supervised.update(steps=200, batch_size=32)
+  config.supervised.update(
+    steps=200, batch_size=24, abstain_rates=config.supervised.abstain_rates[:1]
+  )
   config.supervised.optimizer.update(learning_rate=5e-3, warmup_steps=10)
   config.rollout.update(prompts_per_step=8, group_size=8, max_new_tokens=14)
-  config.rl.steps = 4
+  config.rl.update(steps=4, microbatch_tokens=256)
   return config

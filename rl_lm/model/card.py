@@ -57,6 +57,8 @@ class ModelCard:
       "num_hidden_layers": layers,
       "num_attention_heads": heads,
       "max_position_embeddings": 4096,
+      # A small head has few frequencies, and they should tell near positions apart.
+      "rope_theta": 100.0,
       "tie_word_embeddings": True,
       "bos_token_id": None,
       "eos_token_id": tokenizer.stop_ids[0],

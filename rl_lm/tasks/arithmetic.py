@@ -18,6 +18,16 @@ def products(level: int, split: str, rng: random.Random) -> Iterator[Problem]:
     yield Problem(f"{a}*{b}=", str(a * b))
 
 
+def sums_of_three(level: int, split: str, rng: random.Random) -> Iterator[Problem]:
+  """Yields the split's sums of three `level`-digit numbers. Their orders all share a split."""
+  numbers = _numbers(level)
+  size = numbers.stop - numbers.start
+  for index in _shuffled(size**3, rng):
+    terms = [numbers.start + index // size**place % size for place in range(3)]
+    if split_of(str(sorted(terms))) == split:
+      yield Problem("+".join(map(str, terms)) + "=", str(sum(terms)))
+
+
 def _numbers(digits: int) -> range:
   return range(0 if digits == 1 else 10 ** (digits - 1), 10**digits)
 

@@ -29,6 +29,7 @@ class Task:
 TASKS: Mapping[str, Task] = {
   "arithmetic": Task(arithmetic.sums, (1, 2, 3, 4), range(1, 101)),
   "multiplication": Task(arithmetic.products, (2, 3, 4, 5), range(1, 101)),
+  "sum_of_three": Task(arithmetic.sums_of_three, (1, 2, 3), range(1, 101)),
   "knights_knaves": Task(
     knights_knaves.puzzles, (3, 4, 5), range(2, len(knights_knaves.NAMES) + 1)
   ),

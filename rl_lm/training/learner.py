@@ -113,7 +113,9 @@ class Learner:
     _, backward, metrics = jax.vjp(loss_of, params, has_aux=True)
     # The layers' gradients are added into their running sum in place.
     (gradient,) = backward((jnp.ones(()), total["layers"]))
-    others = {name: optax.tree.add(total[name], gradient[name]) for name in total if name != "layers"}
+    others = {
+      name: optax.tree.add(total[name], gradient[name]) for name in total if name != "layers"
+    }
     return gradient | others, metrics
 
   def _step(self, params: PyTree, state: PyTree, gradient: PyTree) -> tuple[PyTree, PyTree]:

@@ -45,7 +45,9 @@ class Run:
     self.optimizer_states: dict[str, PyTree] = {}
     self.coefficients: dict[str, float] = {}
     self._sampler = Sampler(decoder, mesh, lambda ids: tokenizer.decode(ids, True), max_rows)
-    self._logprobs = jax.jit(lambda p, batch: batch_stats(decoder, p, batch, temperature)[0].logprob)
+    self._logprobs = jax.jit(
+      lambda p, batch: batch_stats(decoder, p, batch, temperature)[0].logprob
+    )
 
   def generate(
     self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"
