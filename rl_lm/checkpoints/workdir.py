@@ -69,6 +69,12 @@ class Workdir:
         f"{self.path} holds a run with another config: {'; '.join(changes)}. "
         "Resume with the same config, or choose a new workdir."
       )
+    done = [int(path.name) for path in self.checkpoints.glob("rl/*") if path.name.isdigit()]
+    if max(done, default=0) > config.rl.steps:
+      raise UserError(
+        f"rl.steps is {config.rl.steps}, but {self.path} has reached step {max(done)}. "
+        "Raise it, or choose a new workdir."
+      )
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -53,6 +53,8 @@ def objective_of(config: ConfigDict, given: Objective | Loss | None = None) -> O
   if mask.criterion:
     _one_of("trust_region.criterion", mask.criterion, objectives.CRITERIA)
     region = _built("trust_region", objectives.trust_region, **mask)
+  elif mask.max_threshold is not None or mask.mean_threshold is not None:
+    raise UserError("A threshold does nothing without trust_region.criterion. Set it too.")
   settings = {key: value for key, value in options.items() if key != "name"}
   return _built("objective", objectives.policy_objective, **settings, trust_region=region)
 

@@ -76,6 +76,10 @@ def packed_attention(layout: Layout) -> Attend:
   return blocked_attention(layout, next(larger, BLOCK))
 
 
+def _block_at(index: jax.Array, tree: PyTree) -> PyTree:
+  return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), tree)
+
+
 def _scores(
   q: jax.Array, k: jax.Array, queries: Layout, keys: Layout, window: jax.Array
 ) -> jax.Array:
@@ -91,7 +95,7 @@ def _forward(
 
     def add_key_block(i: jax.Array, running: PyTree) -> PyTree:
       peak, mass, out = running
-      k_i, v_i, keys = jax.tree.map(lambda x: x[order[i]], (k, v, layout))
+      k_i, v_i, keys = _block_at(order[i], (k, v, layout))
       scores = _scores(q, k_i, queries, keys, window)
       new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
       weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -119,7 +123,7 @@ def _backward(saved: PyTree, d_out: jax.Array) -> PyTree:
 
     def add_key_block(i: jax.Array, gradients: PyTree) -> PyTree:
       dq, dk, dv = gradients
-      k_i, v_i, keys = jax.tree.map(lambda x: x[order[i]], (k, v, layout))
+      k_i, v_i, keys = _block_at(order[i], (k, v, layout))
       weights = jnp.exp(_scores(q, k_i, queries, keys, window) - log_mass)
       d_scores = weights * (contract("rhgqd,rhkd->rhgqk", d_out, v_i) - baseline)
       dq += contract("rhgqk,rhkd->rhgqd", d_scores, k_i)

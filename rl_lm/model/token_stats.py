@@ -75,9 +75,11 @@ def _forward(
   def fill_chunk(i: jax.Array, results: PyTree) -> PyTree:
     logits = _logits(policy, i * chunk, temperature, chunk)
     peak = logits.max(-1)
-    weights = jax.lax.optimization_barrier(jnp.exp(logits - peak[..., None]))
+    logits -= peak[..., None]
+    # The barrier has both sums read one exponential.
+    weights = jax.lax.optimization_barrier(jnp.exp(logits))
     mass = weights.sum(-1)
-    log_mass = peak + jnp.log(mass)
+    log_mass = jnp.log(mass)
     wanted = jax.lax.dynamic_slice_in_dim(targets, i * chunk, chunk, axis=1)
     picked = jnp.take_along_axis(logits, wanted[..., None], axis=-1)[..., 0]
     stats = TokenStats(picked - log_mass, log_mass - jnp.sum(weights * logits, axis=-1) / mass)
@@ -90,7 +92,7 @@ def _forward(
         sampler_tv=jnp.sum(jnp.abs(sampler_probs - probs), axis=-1) / 2,
       )
     put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=i * chunk, axis=1)
-    return jax.tree.map(put, results, (stats, log_mass))
+    return jax.tree.map(put, results, (stats, peak + log_mass))
 
   zeros = jnp.zeros(targets.shape)
   empty = TokenStats(*[zeros] * (2 if sampler is None else 4))

@@ -77,7 +77,7 @@ def save_weights(
 
 
 def _tensors(path: jax.tree_util.KeyPath, leaf: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-  """Yields the Hugging Face tensors in one of our leaves: their names, and views in their layout."""
+  """Yields the Hugging Face tensors in one of our leaves, as names and views in their layout."""
   *parents, module, kind = (key.key for key in path)
   suffix = "bias" if kind == "bias" else "weight"
   if not parents:

@@ -17,7 +17,7 @@ from rl_lm.types import Example
 
 
 def with_abstentions(examples: Sequence[Example], config: ConfigDict) -> Sequence[Example]:
-  """Replaces answers by the abstention at `supervised.abstain_rates`: one, or one for each level."""
+  """Replaces answers by the abstention at `supervised.abstain_rates`: one, or one a level."""
   rates, field = config.supervised.abstain_rates, config.eval.level_field
   if not rates or not examples:
     return examples

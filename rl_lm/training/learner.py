@@ -60,7 +60,7 @@ class Learner:
   def gradient(
     self, episodes: Sequence[Episode], sampler_head: jax.Array | None = None
   ) -> tuple[PyTree, list[Mapping[str, Tally]]]:
-    """Returns the minibatch's gradient, and each microbatch's metrics with its share of the loss."""
+    """Returns the minibatch's gradient, and each microbatch's metrics and share of the loss."""
     run = self.run
     lengths = np.array([episode.chosen.sum() for episode in episodes], int)
     # Denominators are fixed before anything is skipped, so skipping changes no result.

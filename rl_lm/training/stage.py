@@ -39,11 +39,6 @@ class Stage:
     self._tensorboard = workdir.tensorboard / name
     self._writer: Any = None
     self._bar: Any = None
-    if self.started and self.store.steps()[-1] > steps:
-      raise UserError(
-        f"{name}.steps is {steps}, but {workdir.path} has reached step {self.store.steps()[-1]}. "
-        "Raise it, or choose a new workdir."
-      )
 
   @property
   def started(self) -> bool:

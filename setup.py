@@ -1,0 +1,43 @@
+"""Installs rl_lm. The lower bounds are the oldest versions that the tests have passed with."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+  name="rl_lm",
+  version="0.1.0",
+  description="Reinforcement learning on language models, in JAX.",
+  long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+  long_description_content_type="text/markdown",
+  python_requires=">=3.11",
+  packages=[*find_packages(include=["rl_lm", "rl_lm.*"]), "rl_lm.configs"],
+  package_dir={"rl_lm.configs": "configs"},
+  install_requires=[
+    "absl-py>=2.3,<3",
+    "array-record>=0.8.3,<1; sys_platform == 'linux'",
+    "chex>=0.1.91,<0.2",
+    "flax>=0.12.6,<0.13",
+    "huggingface-hub>=1.5,<3",
+    "importlib-resources>=6.5,<8",  # tensorflow-datasets imports it without declaring it.
+    "jax>=0.10.0,<0.11",
+    "jinja2>=3.1,<4",
+    "math-verify>=0.8,<0.10",
+    "ml-collections>=1.1,<2",
+    "numpy>=2.1,<3",
+    "optax>=0.2.8,<0.3",
+    "orbax-checkpoint>=0.12,<0.13",
+    "pyarrow>=21,<28",
+    "rich>=14,<16",
+    "safetensors>=0.7,<1",
+    "tensorboardX>=2.6.4,<3",
+    "tensorflow-datasets>=4.9.9,<5",
+    "tqdm>=4.67,<5",
+    "transformers>=5.12,<6",
+  ],
+  extras_require={
+    "test": ["pytest>=8.4", "pytest-xdist>=3.6"],
+    "oracle": ["torch==2.13.0"],  # Only tests use it, to compare with transformers.
+    "lint": ["import-linter>=2.18,<3", "mypy>=2.5,<3", "ruff>=0.17,<0.18"],
+  },
+)

@@ -1,0 +1,137 @@
+"""The command line: its modes, and what it says to a mistake."""
+
+import json
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import pytest
+import safetensors.numpy
+
+from rl_lm.main import main
+from tests.commands.conftest import read_lines, write_rows
+
+OWN_CODE = """
+import numpy as np, optax
+from rl_lm.objectives import group_advantage
+
+def length(completions, answer, **kwargs):
+  return [len(text) + gold for text, gold in zip(completions, answer)]
+
+def note(run, metrics):
+  return {"noted": 1.0}
+
+signs = group_advantage(lambda rewards: np.sign(rewards - rewards.mean()))
+sgd = lambda learning_rate: optax.sgd(learning_rate)
+"""
+
+
+@pytest.fixture
+def flags(config, tmp_path):
+  (tmp_path / "base.json").write_text(json.dumps(config.to_dict()))
+  return [f"--config={tmp_path / 'base.json'}", f"--workdir={tmp_path / 'run'}"]
+
+
+def test_the_modes_in_turn(flags, tmp_path, capsys):
+  run, workdir, own = tmp_path / "run", flags[1], tmp_path / "own.py"
+  own.write_text(OWN_CODE)
+  names = {
+    "reward.name": "length",
+    "rl.hooks": "note",
+    "advantage.name": "signs",
+    "optimizer.name": "sgd",
+  }
+  assert main([*flags, *(f"--config.{key}={own}:{name}" for key, name in names.items())]) == 0
+  assert [line["noted"] for line in read_lines(run / "metrics.jsonl")] == [1, 1, 1]
+  trained = json.loads((run / "eval.json").read_text())
+
+  assert main([workdir, "--mode=eval"]) == 0
+  assert json.loads((run / "eval.json").read_text()) == {"after": trained["after"]}
+  assert json.loads((run / "evaluations/replaced-eval-1.json").read_text()) == trained
+
+  def greedy_sample(*where):
+    capsys.readouterr()
+    assert main([*where, "--mode=sample", "--prompt=[b]é", "--config.eval.temperature=0"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+  from_checkpoint = greedy_sample(workdir)
+  assert from_checkpoint["prompt"] == "[b]é"
+  assert greedy_sample(flags[0], f"--config.model.name={run / 'hf'}") == from_checkpoint
+
+  assert main([workdir, "--mode=export", "--config.export.dtype=bfloat16"]) == 0
+  weights = safetensors.numpy.load_file(run / "hf/model.safetensors")
+  assert all(weight.dtype == jnp.bfloat16 for weight in weights.values())
+  (run / "report.html").unlink()
+  assert main([workdir, "--mode=report"]) == 0
+  assert "noted" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+  ("flag", "named"),
+  [
+    ("--config=grop", "Did you mean 'grpo'"),
+    ("--config=grpo:small", "'tiny'"),
+    ("--config.rl.step=3", "Did you mean 'rl.steps'"),
+    ("--config.rl.steps=many", "config.rl.steps"),
+    ("--config.rl.steps=-1", "rl.steps is -1"),
+    ("--config.rollout.top_p=0.9", "biases the gradient"),
+    ("--config.rollout.temperature=0", "rollout.temperature"),
+    ("--config.rollout.max_new_tokens=5000", "context of 4096"),
+    ("--config.rollout.max_prompt_tokens=2", "Every prompt"),
+    ("--config.rl.minibatches=3", "whole groups"),
+    ("--config.optimizer.name=iso_adam", "Did you mean 'iso_adamw'"),
+    ("--config.optimizer.learning_rate=nan", "optimizer.learning_rate"),
+    ("--config.trust_region.criterion=maximum", "trust_region.criterion"),
+    ("--config.trust_region.max_threshold=0.1", "trust_region.criterion"),
+    ("--config.objective.clip_low=-1", "clip_low"),
+    ("--config.reward.name=missing.py:reward", "missing.py"),
+    ("--config.model.dtype=float16", "float32 or bfloat16"),
+    ("--config.model.name=tests", "no config.json"),
+    ("--config.model.name=/no/such/folder", "/no/such/folder"),
+    ("--config.data.train=absent.jsonl", "absent.jsonl"),
+    ("--config.data.prompt_field=qestion", "qestion"),
+    ("--config.eval.pass_at=4", "eval.samples"),
+    ("--config.eval.every=2", "data.validation"),
+    ("--config.mesh.tensor=8", "needs 8 devices"),
+    ("--mode=dance", "dance"),
+    ("--wrokdir=x", "wrokdir"),
+    ("rl.steps=3", "not a flag"),
+  ],
+)
+def test_a_mistake_is_named_and_writes_nothing(flags, flag, named, tmp_path, capsys):
+  assert main([*flags, flag]) == 2
+  assert named in capsys.readouterr().err
+  assert not (tmp_path / "run").exists()
+
+
+def test_a_bad_row_is_reported_before_the_model_is_looked_for(flags, tmp_path, capsys):
+  path = write_rows(tmp_path / "bad.jsonl", [{"question": "a"}, {"q": "b"}])
+  assert main([*flags, f"--config.data.train={path}", "--config.model.name=/no/such/folder"]) == 2
+  assert "bad.jsonl:2" in capsys.readouterr().err
+
+
+def test_validation_may_not_be_the_test_set(flags, config, capsys):
+  assert (
+    main([*flags, f"--config.data.validation={config.data.eval}", "--config.eval.every=1"]) == 2
+  )
+  assert "is in data.eval" in capsys.readouterr().err
+
+
+def test_a_folder_with_a_model_in_it_is_not_overwritten(flags, tmp_path, capsys):
+  (tmp_path / "run/hf").mkdir(parents=True)
+  for mode in ("train", "export"):
+    assert main([*flags, f"--mode={mode}"]) == 2
+    assert "would overwrite" in capsys.readouterr().err
+
+
+def test_the_process_exits_with_status_2_and_no_traceback():
+  command = [sys.executable, "-m", "rl_lm.main", "--workdir=unused", "--config.sed=1"]
+  done = subprocess.run(command, capture_output=True, text=True)
+  assert done.returncode == 2
+  assert done.stderr == "error: The config has no key sed. Did you mean 'seed'?\n"
+
+
+def test_the_pure_packages_import_nothing_heavy():
+  code = "import sys, rl_lm; rl_lm.optim, rl_lm.objectives, rl_lm.merging; print(*sys.modules)"
+  loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+  assert "optax" in loaded and not {"flax", "transformers", "orbax"} & set(loaded)

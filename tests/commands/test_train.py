@@ -1,0 +1,238 @@
+"""`rl_lm.train` from end to end."""
+
+import collections
+import json
+import logging
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import safetensors.numpy
+
+import rl_lm
+from rl_lm.config import shipped_configs
+from rl_lm.errors import UserError
+from rl_lm.objectives import group_advantage
+from tests.commands.conftest import read_lines, varied, write_rows
+
+
+class Interrupt:
+  """A hook with state, which stands in for a crash at the end of one step."""
+
+  def __init__(self, at=None):
+    self.at, self.calls = at, 0
+
+  def __call__(self, run, metrics):
+    if run.step == self.at:
+      raise InterruptedError
+    self.calls += 1
+    run.coefficients["kl"] *= 2
+    return {"calls": self.calls, "kl_coefficient": run.coefficients["kl"]}
+
+  def get_state(self):
+    return self.calls
+
+  def set_state(self, state):
+    self.calls = state
+
+
+def outputs(workdir):
+  names = ("hf/model.safetensors", "samples.jsonl", "eval.json")
+  return [read_lines(workdir / "metrics.jsonl"), *((workdir / n).read_bytes() for n in names)]
+
+
+def test_a_run_learns_and_writes_the_documented_files(config, tmp_path, capsys):
+  config.rl.steps = 25
+  config.data.validation = write_rows(tmp_path / "v.jsonl", [{"question": "v"}])
+  config.data.eval = f"near={config.data.eval},far=task:sum_of_three"
+  config.data.task.eval_examples = 6
+  config.eval.update(every=10, samples=4, pass_at=(1, 4))
+  results = rl_lm.train(config, out := tmp_path / "run")
+
+  assert results == json.loads((out / "eval.json").read_text())
+  before, after = results["before"], results["after"]
+  assert after["reward"] > before["intervals"]["reward"][1]
+  assert after["correct"] + after["wrong"] + after["abstain"] == pytest.approx(1)
+  assert [(name, s["examples"]) for name, s in after["sets"].items()] == [("near", 3), ("far", 6)]
+  assert after["examples"] == 3 and after["pass@4"] >= after["pass@1"]
+  lines = read_lines(out / "metrics.jsonl", timings=True)
+  assert [line["step"] for line in lines] == list(range(1, 26))
+  assert all({"reward", "entropy", "completion_tokens", "step_seconds"} <= set(x) for x in lines)
+  assert [line["step"] for line in lines if "eval/validation/reward" in line] == [10, 20]
+  assert not any("near" in key for line in lines for key in line)
+  assert max(line.get("mismatch", 0) for line in lines) < 1e-5
+  assert len(read_lines(out / "samples.jsonl")) == 25 * 8
+  assert rl_lm.load_config(out / "config.json").to_dict() == config.to_dict()
+  assert b"entropy" in next((out / "tensorboard/rl").iterdir()).read_bytes()
+  assert "<svg" in (out / "report.html").read_text()
+  assert re.search(r"before +after", capsys.readouterr().out)
+
+
+def test_resume_is_exact_in_the_middle_of_an_epoch_and_at_its_end(config, tmp_path):
+  config.optimizer.update(name="iso_adamw", warmup_steps=2, decay="cosine")
+  config.objective.kl_coefficient = 0.01
+  config.trust_region.criterion = "combined"
+  config.rl.update(steps=6, minibatches=2, epochs=2)
+  config.checkpoint.every = 1
+  rl_lm.train(config, tmp_path / "whole", hooks=[Interrupt()])
+
+  # An epoch is three steps. The second crash leaves a logged step that has no checkpoint.
+  for crash, every in ((3, 1), (5, 3)):
+    config.checkpoint.every = every
+    with pytest.raises(InterruptedError):
+      rl_lm.train(config, tmp_path / "broken", hooks=[Interrupt(crash)])
+  assert len(read_lines(tmp_path / "broken/metrics.jsonl")) == 4
+  rl_lm.train(config, tmp_path / "broken", hooks=[Interrupt()])
+  assert outputs(tmp_path / "broken") == outputs(tmp_path / "whole")
+  last = read_lines(tmp_path / "broken/metrics.jsonl")[-1]
+  assert (last["calls"], last["kl_coefficient"]) == (6, 0.64)
+  assert last["spectrum_drift"] < 1e-5 and last["kl"] > 0
+  assert sorted(p.name for p in (tmp_path / "whole/checkpoints/rl").iterdir()) == ["5", "6"]
+
+
+def test_the_warm_start_resumes_exactly(config, tmp_path, monkeypatch):
+  config.supervised.update(steps=5, batch_size=4, abstain_rates=(0.5,))
+  config.checkpoint.every = 2
+  rl_lm.train(config, tmp_path / "whole")
+  log = rl_lm.training.stage.Stage.log
+
+  def crash_at_four(stage, *args):
+    log(stage, *args)
+    if stage._learner.run.step == 4:
+      raise InterruptedError
+
+  with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+    patch.setattr(rl_lm.training.stage.Stage, "log", crash_at_four)
+    rl_lm.train(config, tmp_path / "broken")
+  rl_lm.train(config, tmp_path / "broken")
+  assert outputs(tmp_path / "broken") == outputs(tmp_path / "whole")
+  logs = [read_lines(tmp_path / name / "supervised/metrics.jsonl") for name in ("whole", "broken")]
+  assert logs[0] == logs[1] and len(logs[0]) == 5
+
+
+def test_a_finished_run_is_left_alone_and_can_be_extended_on_another_mesh(config, tmp_path):
+  out = tmp_path / "run"
+  first = rl_lm.train(config, out)
+  kept = [out / "hf/model.safetensors", out / "metrics.jsonl", out / "eval.json"]
+  stamps, weights = [path.stat().st_mtime_ns for path in kept], kept[0].read_bytes()
+  assert rl_lm.train(config, out) == first
+  assert [path.stat().st_mtime_ns for path in kept] == stamps
+
+  config.rl.steps = 2
+  with pytest.raises(UserError, match="has reached step 3"):
+    rl_lm.train(config, out)
+  assert rl_lm.load_config(out / "config.json").rl.steps == 3
+  config.rl.steps, config.seed = 5, 1
+  with pytest.raises(UserError, match="seed was 0 and is now 1"):
+    rl_lm.train(config, out)
+  config.seed = 0
+  config.mesh.update(data=1, fsdp=2, tensor=2)
+  assert rl_lm.train(config, out)["before"] == first["before"]
+  assert len(read_lines(kept[1])) == 5 and kept[0].read_bytes() != weights
+
+
+def test_failed_rewards_are_counted_and_a_dead_reward_stops_the_run_saved(config, tmp_path):
+  def flaky(completions, trainer_state, **kwargs):
+    if trainer_state.global_step == 1:
+      raise ConnectionError("the grader is down")
+    return [-1, -1, -0.5, None]
+
+  with pytest.raises(UserError, match=r"train\.jsonl:\d: ConnectionError: the grader is down"):
+    rl_lm.train(config, out := tmp_path / "run", reward=flaky)
+  first, second = read_lines(out / "metrics.jsonl")
+  assert (first["failed_rewards"], first["reward"]) == (2, pytest.approx(-2.5 / 3))
+  assert second["failed_rewards"] == 8 and "reward" not in second
+  assert sum("error" in line for line in read_lines(out / "samples.jsonl")) == 10
+  rl_lm.train(config, out, reward=varied)
+  assert [line["step"] for line in read_lines(out / "metrics.jsonl")] == [1, 2, 3]
+
+
+def test_every_seam_is_a_plain_argument(config, tmp_path):
+  observed = []
+
+  class FirstOnly:
+    def __init__(self, examples):
+      self.first = examples[0]
+
+    def examples(self, count, run):
+      return [self.first] * count
+
+    def observe(self, groups):
+      observed.append([len(group) for group in groups])
+
+  def loss(stats, batch, coefficients):
+    weights = batch.weight * batch.advantage * batch.columns["three"]
+    return -jnp.sum(
+      weights * stats.logprob / jax.lax.stop_gradient(stats.logprob), where=batch.mask
+    ), {}
+
+  rl_lm.train(
+    config,
+    out := tmp_path / "run",
+    reward=[(varied, 0.5), lambda completions: [1.0] * len(completions)],
+    source=FirstOnly,
+    collector=lambda inner: lambda examples, run: [g[:3] for g in inner(examples, run)],
+    annotators=[lambda episodes, run: {"three": [3.0 * e.chosen for e in episodes]}],
+    advantage=group_advantage(lambda rewards: np.full_like(rewards, 2)),
+    objective=loss,
+    optimizer=optax.sgd(0.1),
+  )
+  assert observed == [[3, 3]] * 3
+  assert {line["example"] for line in read_lines(out / "samples.jsonl")} == {"train.jsonl:1"}
+  for line in read_lines(out / "metrics.jsonl"):
+    assert line["loss"] == pytest.approx(-6)
+    assert line["reward"] == pytest.approx(0.5 * line["reward/varied"] + 1)
+
+
+def test_a_prompt_over_the_limit_is_dropped_and_one_at_it_is_whole(config, tmp_path, caplog):
+  config.rollout.max_prompt_tokens = 10
+  config.data.train = write_rows(tmp_path / "t.jsonl", [{"prompt": "x" * n} for n in (10, 11)])
+  seen = set()
+
+  def note_contexts(episodes, run):
+    seen.update(run.tokenizer.decode(e.context) for e in episodes)
+    return {}
+
+  rl_lm.train(config, tmp_path / "run", annotators=[note_contexts])
+  assert seen == {"x" * 10}
+  assert "Dropped 1 of the 2 prompts of data.train" in caplog.text
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_each_program_compiles_once_for_each_shape(config, tmp_path, caplog, devices):
+  rows = [{"prompt": "x" * length} for length in (3, 9, 20, 31, 40, 50, 60)]
+  config.data.update(train=write_rows(tmp_path / "t.jsonl", rows), eval="")
+  config.rollout.update(prompts_per_step=3, group_size=8)
+  config.optimizer.name = "iso_adamw"
+  config.objective.entropy_coefficient = 0.01
+  config.rl.steps, config.mesh.fsdp = 8, devices
+
+  def retune(run, metrics):
+    run.coefficients["clip_high"] += 0.01
+
+  def shorten(inner):
+    return lambda examples, run: inner(examples[: 1 if run.step == 7 else None], run)
+
+  with jax.log_compiles(), caplog.at_level(logging.WARNING):
+    rl_lm.train(config, tmp_path / "run", hooks=[retune], collector=shorten)
+  programs = re.findall(
+    r"Compiling jit\((_\w+)\) with global shapes and types (.*)\. Arg", caplog.text
+  )
+  ours = [p for p in programs if re.fullmatch("_(step|add_gradient|.*_program)", p[0])]
+  assert len(ours) == len(set(ours))
+  counts = collections.Counter(name for name, _ in ours)
+  assert counts["_step"] == 1
+  assert all(1 <= counts[name] <= 3 for name in ("_add_gradient", "_decode_program"))
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_every_shipped_config_runs_in_small(name, tmp_path):
+  config = rl_lm.load_config(f"{name}:tiny")
+  config.mesh.data = 1
+  rl_lm.train(config, tmp_path)
+  assert all(line["grad_norm"] > 0 for line in read_lines(tmp_path / "metrics.jsonl"))
+  weights = safetensors.numpy.load_file(tmp_path / "hf/model.safetensors")
+  assert all(w.dtype == np.float32 and np.isfinite(w).all() for w in weights.values())

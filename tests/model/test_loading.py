@@ -1,0 +1,66 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from rl_lm.errors import UserError
+from rl_lm.model.architecture import read_architecture
+from rl_lm.model.card import ModelCard
+from rl_lm.model.weights import load_weights, save_weights
+from tests.helpers import tiny_card, tiny_decoder, tiny_run
+
+
+@pytest.mark.parametrize(
+  ("change", "named"),
+  [
+    ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+    ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+    ({"model_type": "gemma", "architectures": None}, "gemma"),
+    ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+    ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+    ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
+    ({"hidden_act": "gelu"}, "gelu"),
+    ({"quantization_config": {"bits": 4}}, "quantized"),
+  ],
+)
+def test_what_the_decoder_cannot_compute_is_refused_by_name(change, named):
+  with pytest.raises(UserError, match=named):
+    read_architecture({**tiny_card().config, **change})
+
+
+def test_stop_ids_come_from_the_tokenizer_and_both_model_files(tmp_path):
+  tiny_card().save(tmp_path)
+  (tmp_path / "config.json").write_text(json.dumps({**tiny_card().config, "eos_token_id": 1}))
+  (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [106, 1]}))
+  assert ModelCard.load(tmp_path).tokenizer.stop_ids == (256, 1, 106)
+
+
+def test_a_bfloat16_file_loads_as_float32(tmp_path):
+  run = tiny_run()
+  save_weights(tmp_path, run.params["policy"], "bfloat16")
+  loaded = load_weights(tmp_path, run.abstract_params)
+  rounded = jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype(jnp.float32), run.params["policy"])
+  jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), loaded, rounded)
+
+
+def test_weights_that_do_not_fit_are_named(tmp_path):
+  run, file = tiny_run(), tmp_path / "model.safetensors"
+  with pytest.raises(UserError, match=r"has no model\.safetensors"):
+    load_weights(tmp_path, run.abstract_params)
+  save_weights(tmp_path, run.params["policy"])
+  with pytest.raises(UserError, match=r"down_proj\.weight .* has shape \(32, 128\)"):
+    load_weights(tmp_path, tiny_run(tiny_decoder(intermediate_size=8)).abstract_params)
+  with pytest.raises(UserError, match=r"lack lm_head\.weight"):
+    load_weights(tmp_path, tiny_run(tiny_decoder(tie_word_embeddings=False)).abstract_params)
+
+  tensors = safetensors.numpy.load_file(file)
+  head = tensors["model.embed_tokens.weight"] + 1
+  safetensors.numpy.save_file({**tensors, "lm_head.weight": head}, file)
+  with pytest.raises(UserError, match="stores a different head"):
+    load_weights(tmp_path, run.abstract_params)
+  file.write_bytes(file.read_bytes()[:-100])
+  with pytest.raises(UserError, match="damaged"):
+    load_weights(tmp_path, run.abstract_params)

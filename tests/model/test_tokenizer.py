@@ -1,0 +1,45 @@
+import pytest
+import tokenizers
+
+from rl_lm.errors import UserError
+from rl_lm.model.tokenizer import Tokenizer, byte_tokenizer
+
+TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+CHAT = [{"role": "user", "content": "hi"}]
+
+
+def with_bos(adds_bos, template):
+  backend = byte_tokenizer().backend
+  backend.add_special_tokens({"bos_token": "<s>"})
+  if adds_bos:
+    backend.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+      single="<s> $A", special_tokens=[("<s>", backend.bos_token_id)]
+    )
+  backend.chat_template = template
+  return Tokenizer(backend)
+
+
+@pytest.mark.parametrize("template", [TURNS, "{{ bos_token }}" + TURNS])
+@pytest.mark.parametrize("prompt", [CHAT, "hi", "<s>hi"])
+def test_a_tokenizer_that_uses_bos_gives_exactly_one(template, prompt):
+  tokenizer = with_bos(True, template)
+  ids, bos = tokenizer.encode_prompt(prompt), tokenizer.backend.bos_token_id
+  assert ids[0] == bos and ids.count(bos) == 1
+  assert bos not in tokenizer.encode("a response")
+
+
+@pytest.mark.parametrize("prompt", [CHAT, "hi"])
+def test_a_tokenizer_that_does_not_gives_none(prompt):
+  tokenizer = with_bos(False, TURNS)
+  assert tokenizer.backend.bos_token_id not in tokenizer.encode_prompt(prompt)
+
+
+def test_a_chat_needs_a_template():
+  with pytest.raises(UserError, match="no chat template"):
+    byte_tokenizer().encode_prompt(CHAT)
+
+
+def test_bytes_round_trip():
+  tokenizer, text = byte_tokenizer(), " I don't know , 2 + 2 ≠ 五 .\n"
+  assert len(tokenizer.encode(text)) == len(text.encode())
+  assert tokenizer.decode(tokenizer.encode(text)) == text

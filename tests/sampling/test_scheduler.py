@@ -1,0 +1,52 @@
+"""The scheduler against a stand-in for the device, in which each request has a set length."""
+
+import numpy as np
+import pytest
+
+from rl_lm.sampling import Request, SamplingParams
+from rl_lm.sampling.scheduler import STEPS, Scheduler
+
+
+def simulate(prompts, lengths, max_rows, devices=1):
+  """Returns the prefixes computed, and the rows stepped, live or not."""
+  requests = [Request((prompt, 0), (i,)) for i, prompt in enumerate(prompts)]
+  scheduler = Scheduler(requests, SamplingParams(1000), max_rows, devices)
+  held, prefills, work, finished = {}, 0, 0, []
+  while scheduler.busy:
+    admitted = scheduler.admit()
+    held, prefills = held | admitted, prefills + len(admitted)
+    scheduler.shrink()
+    inputs = scheduler.inputs()
+    live = {place: row for place, row in enumerate(scheduler.rows) if row}
+    assert len(scheduler.rows) % devices == 0 and len(live) > inputs.pause_at
+    for place, row in live.items():
+      assert held[row.slot] == row.request.prompt[:-1]
+      assert inputs.members[row.slot, row.rank] == place
+    for _ in range(STEPS):
+      work += len(scheduler.rows)
+      for place, row in list(live.items()):
+        row.tokens.append(1)
+        if len(row.tokens) == lengths[row.index]:
+          finished.append(live.pop(place).index)
+          scheduler.rows[place] = None
+      if len(live) <= inputs.pause_at:
+        break
+  assert sorted(finished) == list(range(len(requests)))
+  return prefills, work
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_request_is_answered_from_its_own_prefix(seed):
+  random = np.random.default_rng(seed)
+  count = random.integers(1, 60)
+  prompts, lengths = random.integers(0, 12, count).tolist(), random.integers(1, 60, count)
+  prefills, _ = simulate(prompts, lengths, int(random.integers(1, 20)), int(random.choice([1, 4])))
+  assert len(set(prompts)) <= prefills <= count
+
+
+@pytest.mark.parametrize("max_rows", [32, 256])
+def test_a_prompt_is_computed_once_and_work_follows_the_tokens(max_rows):
+  lengths = np.random.default_rng(0).geometric(1 / 60, 256)
+  prefills, work = simulate([i // 8 for i in range(256)], lengths, max_rows)
+  assert prefills == 32
+  assert work < 1.6 * lengths.sum() < 256 * lengths.max() / 3
