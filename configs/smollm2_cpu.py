@@ -22,7 +22,7 @@ def get_config(variant: str = "") -> ConfigDict:
   config.supervised.update(steps=48, batch_size=24, abstain_rates=(0.04, 0.16, 0.28, 0.4))
   config.supervised.optimizer.update(learning_rate=3e-4, warmup_steps=5, decay="cosine")
 
-  config.rl.update(steps=24, minibatches=2)
+  config.rl.update(steps=30, minibatches=2)
   config.rollout.update(prompts_per_step=16, group_size=6, max_new_tokens=8, max_rows=96)
   config.reward.update(name="ternary", checker="integer")
   # Dividing by a group's spread would undo the meaning of the error penalty.

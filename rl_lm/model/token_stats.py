@@ -5,6 +5,7 @@ loops end at the last scored position, so prompts and padding, which lie after i
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -48,20 +49,42 @@ def token_stats(
   targets: jax.Array,
   mask: jax.Array,
   temperature: float,
-  chunk: int,
+  chunk_size: int,
 ) -> TokenStats:
-  """Returns the stats of `targets` [R, L], valid where `mask` is set. `chunk` must divide L."""
-  return _forward(policy, sampler, targets, mask, temperature, chunk)[0]
+  """Returns the stats of `targets` [R, L], valid under `mask`. `chunk_size` must divide L."""
+  return _forward(policy, sampler, targets, mask, temperature, chunk_size)[0]
 
 
-def _logits(readout: Readout, start: jax.Array, temperature: float, chunk: int) -> jax.Array:
-  hidden = jax.lax.dynamic_slice_in_dim(readout.hidden, start, chunk, axis=1)
-  return contract("rld,vd->rlv", hidden, readout.head) / temperature
+class _Chunk(NamedTuple):
+  """Positions [start, start + size) of every row, as one flat axis of N tokens.
+
+  XLA's CPU reductions are several times slower with a leading axis of length 1.
+  """
+
+  start: jax.Array
+  size: int
+
+  def read(self, x: jax.Array) -> jax.Array:
+    """From [R, L] to [N, 1], or from [R, L, D] to [N, D]."""
+    part = jax.lax.dynamic_slice_in_dim(x, self.start, self.size, axis=1)
+    return part.reshape(len(x) * self.size, -1)
+
+  def write(self, x: jax.Array, part: jax.Array) -> jax.Array:
+    """The inverse of `read`."""
+    part = part.reshape(len(x), self.size, *x.shape[2:])
+    return jax.lax.dynamic_update_slice_in_dim(x, part, self.start, axis=1)
+
+  def logits(self, readout: Readout, temperature: float) -> jax.Array:
+    """Shape [N, vocab]."""
+    return contract("nd,vd->nv", self.read(readout.hidden), readout.head) / temperature
 
 
-def _chunks_in_use(mask: jax.Array, chunk: int) -> jax.Array:
-  assert mask.shape[1] % chunk == 0, (mask.shape, chunk)
-  return jnp.max(jnp.where(mask.any(0), jnp.arange(mask.shape[1]) // chunk + 1, 0))
+def _over_chunks(
+  mask: jax.Array, size: int, step: Callable[[_Chunk, PyTree], PyTree], start: PyTree
+) -> PyTree:
+  assert mask.shape[1] % size == 0, (mask.shape, size)
+  in_use = jnp.max(jnp.where(mask.any(0), jnp.arange(mask.shape[1]) // size + 1, 0))
+  return jax.lax.fori_loop(0, in_use, lambda i, so_far: step(_Chunk(i * size, size), so_far), start)
 
 
 def _forward(
@@ -70,58 +93,53 @@ def _forward(
   targets: jax.Array,
   mask: jax.Array,
   temperature: float,
-  chunk: int,
+  chunk_size: int,
 ) -> tuple[TokenStats, PyTree]:
-  def fill_chunk(i: jax.Array, results: PyTree) -> PyTree:
-    logits = _logits(policy, i * chunk, temperature, chunk)
-    peak = logits.max(-1)
-    logits -= peak[..., None]
-    # The barrier has both sums read one exponential.
+  total = functools.partial(jnp.sum, axis=-1, keepdims=True)
+
+  def fill(chunk: _Chunk, results: PyTree) -> PyTree:
+    logits = chunk.logits(policy, temperature)
+    peak = logits.max(-1, keepdims=True)
+    logits -= peak
+    # The barrier has every sum read one exponential.
     weights = jax.lax.optimization_barrier(jnp.exp(logits))
-    mass = weights.sum(-1)
+    mass = total(weights)
     log_mass = jnp.log(mass)
-    wanted = jax.lax.dynamic_slice_in_dim(targets, i * chunk, chunk, axis=1)
-    picked = jnp.take_along_axis(logits, wanted[..., None], axis=-1)[..., 0]
-    stats = TokenStats(picked - log_mass, log_mass - jnp.sum(weights * logits, axis=-1) / mass)
+    logprob = jnp.take_along_axis(logits, chunk.read(targets), axis=-1) - log_mass
+    stats = TokenStats(logprob, entropy=log_mass - total(weights * logits) / mass)
     if sampler is not None:
-      logprobs, probs = logits - log_mass[..., None], weights / mass[..., None]
-      sampler_logprobs = jax.nn.log_softmax(_logits(sampler, i * chunk, temperature, chunk))
+      sampler_logprobs = jax.nn.log_softmax(chunk.logits(sampler, temperature))
       sampler_probs = jnp.exp(sampler_logprobs)
       stats = stats._replace(
-        sampler_kl=jnp.sum(sampler_probs * (sampler_logprobs - logprobs), axis=-1),
-        sampler_tv=jnp.sum(jnp.abs(sampler_probs - probs), axis=-1) / 2,
+        sampler_kl=total(sampler_probs * (sampler_logprobs - (logits - log_mass))),
+        sampler_tv=total(jnp.abs(sampler_probs - weights / mass)) / 2,
       )
-    put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=i * chunk, axis=1)
-    return jax.tree.map(put, results, (stats, peak + log_mass))
+    return jax.tree.map(chunk.write, results, (stats, peak + log_mass))
 
   zeros = jnp.zeros(targets.shape)
   empty = TokenStats(*[zeros] * (2 if sampler is None else 4))
-  stats, log_mass = jax.lax.fori_loop(0, _chunks_in_use(mask, chunk), fill_chunk, (empty, zeros))
+  stats, log_mass = _over_chunks(mask, chunk_size, fill, (empty, zeros))
   return stats, (policy, targets, mask, stats.entropy, log_mass)
 
 
-def _backward(temperature: float, chunk: int, saved: PyTree, d_stats: TokenStats) -> PyTree:
+def _backward(temperature: float, chunk_size: int, saved: PyTree, d_stats: TokenStats) -> PyTree:
   policy, targets, mask, entropy, log_mass = saved
-  d_logprob, d_entropy = jnp.where(mask, d_stats.logprob, 0), jnp.where(mask, d_stats.entropy, 0)
+  d_logprob, d_entropy = (jnp.where(mask, d / temperature, 0) for d in d_stats[:2])
 
-  def add_chunk(i: jax.Array, gradients: Readout) -> Readout:
-    def part(x: jax.Array) -> jax.Array:
-      return jax.lax.dynamic_slice_in_dim(jnp.atleast_3d(x), i * chunk, chunk, axis=1)
-
-    logprobs = _logits(policy, i * chunk, temperature, chunk) - part(log_mass)
+  def add(chunk: _Chunk, gradients: Readout) -> Readout:
+    logprobs = chunk.logits(policy, temperature) - chunk.read(log_mass)
     probs = jnp.exp(logprobs)
-    is_target = part(targets) == jnp.arange(logprobs.shape[-1])
+    is_target = chunk.read(targets) == jnp.arange(logprobs.shape[-1])
     # By logit v: d logprob = [v is the target] - p_v, and d entropy = -p_v (log p_v + entropy).
-    d_logits = part(d_logprob) * (is_target - probs)
-    d_logits = (d_logits - part(d_entropy) * probs * (logprobs + part(entropy))) / temperature
-    d_hidden = contract("rlv,vd->rld", d_logits, policy.head)
+    d_logits = chunk.read(d_logprob) * (is_target - probs)
+    d_logits -= chunk.read(d_entropy) * probs * (logprobs + chunk.read(entropy))
     return Readout(
-      jax.lax.dynamic_update_slice_in_dim(gradients.hidden, d_hidden, i * chunk, axis=1),
-      gradients.head + contract("rlv,rld->vd", d_logits, part(policy.hidden)),
+      chunk.write(gradients.hidden, contract("nv,vd->nd", d_logits, policy.head)),
+      gradients.head + contract("nv,nd->vd", d_logits, chunk.read(policy.hidden)),
     )
 
   zeros = Readout(jnp.zeros(policy.hidden.shape), jnp.zeros(policy.head.shape))
-  gradients = jax.lax.fori_loop(0, _chunks_in_use(mask, chunk), add_chunk, zeros)
+  gradients = _over_chunks(mask, chunk_size, add, zeros)
   return jax.tree.map(lambda d, x: d.astype(x.dtype), gradients, policy), None, None, None
 
 

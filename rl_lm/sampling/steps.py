@@ -98,7 +98,8 @@ def decode(
     positions = (rows.prefix_length + rows.length)[:, None]
     attend = _cached_attention(prefixes, rows)
     hidden, cache, _ = decoder.forward(params, rows.token[:, None], positions, attend, cache)
-    logits = contract("rd,vd->rv", hidden[:, 0], head)
+    # With the head on the left it is read as it lies; the barrier keeps XLA from swapping back.
+    logits = jax.lax.optimization_barrier(contract("vd,rd->vr", head, hidden[:, 0])).T
     for process in sampling.processors:
       logits = process(logits, rows.token, rows.length)
     logprobs = sampling_logprobs(logits, sampling)

@@ -46,6 +46,7 @@ def outputs(workdir):
 
 def test_a_run_learns_and_writes_the_documented_files(config, tmp_path, capsys):
   config.rl.steps = 25
+  config.rollout.group_size = 32
   config.data.validation = write_rows(tmp_path / "v.jsonl", [{"question": "v"}])
   config.data.eval = f"near={config.data.eval},far=task:sum_of_three"
   config.data.task.eval_examples = 6
@@ -64,7 +65,7 @@ def test_a_run_learns_and_writes_the_documented_files(config, tmp_path, capsys):
   assert [line["step"] for line in lines if "eval/validation/reward" in line] == [10, 20]
   assert not any("near" in key for line in lines for key in line)
   assert max(line.get("mismatch", 0) for line in lines) < 1e-5
-  assert len(read_lines(out / "samples.jsonl")) == 25 * 8
+  assert len(read_lines(out / "samples.jsonl")) == 25 * 64
   assert rl_lm.load_config(out / "config.json").to_dict() == config.to_dict()
   assert b"entropy" in next((out / "tensorboard/rl").iterdir()).read_bytes()
   assert "<svg" in (out / "report.html").read_text()
@@ -138,7 +139,7 @@ def test_failed_rewards_are_counted_and_a_dead_reward_stops_the_run_saved(config
   def flaky(completions, trainer_state, **kwargs):
     if trainer_state.global_step == 1:
       raise ConnectionError("the grader is down")
-    return [-1, -1, -0.5, None]
+    return [-1, -1, -0.5, None][: len(completions)]
 
   with pytest.raises(UserError, match=r"train\.jsonl:\d: ConnectionError: the grader is down"):
     rl_lm.train(config, out := tmp_path / "run", reward=flaky)
