@@ -1,0 +1,1 @@
+"""Times a training step in rl_lm and in its peers. docs/performance.md has the results."""

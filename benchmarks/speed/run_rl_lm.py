@@ -1,0 +1,45 @@
+"""One trial of rl_lm, through its public entry point. Settings are config keys."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import transformers
+
+import rl_lm
+from benchmarks.speed.workload import LEARNING_RATE, MODEL, Trial, spread_reward
+from rl_lm.rollout.seams import Handle
+
+
+def main() -> None:
+  trial = Trial()
+  work, config = trial.workload, rl_lm.load_config("grpo")
+
+  def clock(run: Handle, metrics: Mapping[str, float]) -> None:
+    trial.end_step()
+    trial.tokens.append(int(metrics["completion_tokens"]))
+    assert metrics["flat_groups"] == 0 and metrics["grad_norm"] > 0
+    if run.step == work.steps:
+      trial.report(rl_lm.__version__)
+      raise SystemExit  # No trainer saves or exports in this benchmark.
+
+  with tempfile.TemporaryDirectory() as folder:
+    prompts, data = work.prompts(transformers.AutoTokenizer.from_pretrained(MODEL)), Path(folder)
+    (data / "prompts.json").write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
+    config.model.name = MODEL
+    config.data.update(train=str(data / "prompts.json"), chat=False)
+    config.rollout.update(
+      prompts_per_step=work.prompts_per_step,
+      group_size=work.group_size,
+      max_new_tokens=work.new_tokens,
+      ignore_eos=not work.ragged,
+    )
+    config.optimizer.update(learning_rate=LEARNING_RATE, max_grad_norm=0, measure_spectrum_every=0)
+    config.rl.steps = work.steps
+    config.update_from_flattened_dict(trial.settings)
+    rl_lm.train(config, data / "run", reward=spread_reward, hooks=[clock])
+
+
+if __name__ == "__main__":
+  main()

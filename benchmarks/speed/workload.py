@@ -1,0 +1,101 @@
+"""The work that every trainer is given, and the clock that times it.
+
+The peers run in environments of their own, so this imports only the standard library.
+"""
+
+import dataclasses
+import itertools
+import json
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEARNING_RATE = 1e-6
+
+_PROSE = (
+  "A lighthouse keeper wrote down the weather each evening, then climbed the stairs to trim the "
+  "lamp. Boats came in late that autumn, and the market opened before dawn to sell what they "
+  "had caught. "
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+  """Full-parameter float32 GRPO with AdamW, no KL, temperature 1 and one update per batch.
+
+  Attributes:
+    prompt_tokens: The exact length of each prompt, with responses of exactly `new_tokens`.
+      0 means short chat questions, whose responses stop when they like.
+  """
+
+  prompt_tokens: int
+  new_tokens: int
+  prompts_per_step: int = 2
+  group_size: int = 8
+  steps: int = 3
+
+  @property
+  def ragged(self) -> bool:
+    """Whether responses may stop early."""
+    return not self.prompt_tokens
+
+  def prompts(self, tokenizer: Any) -> list[str]:
+    """Returns a different prompt for each place in each step, with any template applied."""
+    return [self._prompt(n, tokenizer) for n in range(self.prompts_per_step * self.steps)]
+
+  def _prompt(self, number: int, tokenizer: Any) -> str:
+    if self.ragged:
+      chat = [{"role": "user", "content": f"What is {17 + number} + {25 + 3 * number}?"}]
+      return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    ids = tokenizer.encode(f"Entry {number + 1}. " + _PROSE * (self.prompt_tokens // 30 + 1))
+    text = tokenizer.decode(ids[: self.prompt_tokens])
+    assert len(tokenizer.encode(text)) == self.prompt_tokens
+    return text
+
+
+WORKLOADS = {
+  "fixed": Workload(prompt_tokens=128, new_tokens=64),
+  "ragged": Workload(prompt_tokens=0, new_tokens=192),
+  "long_prompt": Workload(prompt_tokens=512, new_tokens=32),
+  "fixed_10x_prompts": Workload(prompt_tokens=128, new_tokens=64, prompts_per_step=20),
+  "fixed_10x_length": Workload(prompt_tokens=128, new_tokens=640),
+}
+
+
+def spread_reward(completions: Sequence[str]) -> list[float]:
+  """The share of spaces, which varies within every group, so no trainer can skip any."""
+  return [text.count(" ") / (len(text) + 1) for text in completions]
+
+
+class Trial:
+  """One trainer's run, as the benchmark's command describes it in the first argument."""
+
+  def __init__(self) -> None:
+    order = json.loads(sys.argv[1])
+    self.workload, self.settings = Workload(**order["workload"]), order["settings"]
+    self.tokens: list[int] = []
+    self._ends = [order["launched"]]
+
+  def end_step(self) -> None:
+    """Call once each step's update has finished."""
+    self._ends.append(time.time())
+
+  def report(self, version: str) -> None:
+    """Prints the result as the last line. The first step includes start-up and compilation."""
+    work = self.workload
+    first, *later = (end - start for start, end in itertools.pairwise(self._ends))
+    full = work.prompts_per_step * work.group_size * work.new_tokens
+    assert len(self.tokens) == len(later) + 1 == work.steps
+    assert work.ragged or set(self.tokens) == {full}, self.tokens
+    result = {
+      "version": version,
+      "first_step_seconds": first,
+      "step_seconds": statistics.mean(later),
+      "tokens_per_step": statistics.mean(self.tokens[1:]),
+      "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+    }
+    print(json.dumps(result), flush=True)
