@@ -11,3 +11,4 @@ class Stream(enum.IntEnum):
   EVALUATION = 3
   MINIBATCHES = 4
   ABSTENTION = 5
+  DEMONSTRATION_ORDER = 6

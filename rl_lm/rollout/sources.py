@@ -15,8 +15,8 @@ class UniformSource:
   Its place follows from the step alone, so a resumed run cannot lose it.
   """
 
-  def __init__(self, examples: Sequence[Example]) -> None:
-    self._examples = examples
+  def __init__(self, examples: Sequence[Example], stream: Stream = Stream.PROMPT_ORDER) -> None:
+    self._examples, self._stream = examples, stream
     self._shuffled_for: tuple[int, int] | None = None
     self._order = np.arange(len(examples))
 
@@ -26,7 +26,7 @@ class UniformSource:
     for drawn in range(run.step * count, (run.step + 1) * count):
       epoch, place = divmod(drawn, len(self._examples))
       if self._shuffled_for != (run.seed, epoch):
-        random = np.random.default_rng((run.seed, Stream.PROMPT_ORDER, epoch))
+        random = np.random.default_rng((run.seed, self._stream, epoch))
         self._shuffled_for, self._order = (run.seed, epoch), random.permutation(len(self._order))
       chosen.append(self._examples[self._order[place]])
     return chosen
