@@ -27,7 +27,7 @@ def main() -> None:
   workdir = Workdir(sys.argv[1])
   config = rl_lm.load_config(workdir.config)
   card, run, _ = models.open_model(config, workdir)
-  models.load_latest_policy(config, workdir, run)
+  models.load_policy(config, workdir, run)
   exported = transformers.AutoModelForCausalLM.from_pretrained(workdir.hf, dtype=torch.float32)
 
   ids, params = jnp.array([card.tokenizer.encode(TEXT)]), run.params["policy"]

@@ -95,7 +95,7 @@ def default_config() -> ConfigDict:
         "correct_at": 1.0,
         "ban_abstention": False,
       },
-      "log": {"groups": 2},
+      "log": {"groups": 2, "profile_step": 0},
       "checkpoint": {"every": 50, "keep": 2},
       "export": {"dtype": "float32"},
       "mesh": {"data": -1, "fsdp": 1, "tensor": 1},
@@ -129,7 +129,9 @@ def load_config(name: str | Path) -> ConfigDict:
 
   `NAME:VARIANT` passes VARIANT to `get_config`. The result is locked against misspelt keys.
   """
-  where, _, variant = str(name).partition(":")
+  where, _, variant = str(name).rpartition(":")
+  if not where or not variant.isidentifier():  # A path may hold a colon too.
+    where, variant = str(name), ""
   path = shipped_configs().get(where, Path(where))
   if not path.is_file() or path.suffix not in (".py", ".json"):
     raise UserError(
@@ -181,7 +183,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     "a finite number, 0 or more",
     lambda x: x is None or 0 <= x < math.inf,
     "seed steps every warmup_steps learning_rate weight_decay max_grad_norm error_penalty top_k "
-    "kl_coefficient max_examples eval.temperature groups measure_spectrum_every",
+    "kl_coefficient max_examples eval.temperature groups profile_step measure_spectrum_every",
   ),
   ("above 0 in training", lambda x: 0 < x < math.inf, "rollout.temperature"),
   ("above 0 and at most 1", lambda x: 0 < x <= 1, "top_p"),
@@ -204,9 +206,13 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
 
 
 def check_config(config: ConfigDict) -> None:
-  """Refuses impossible values, naming the key. Keys of the user's own are left alone."""
-  values = dict(flatten(config))
-  for key, _ in flatten(default_config()):
+  """Refuses impossible values, naming the key. Sections of the user's own are left alone."""
+  values, defaults = dict(flatten(config)), default_config()
+  known = dict(flatten(defaults))
+  for key in values:
+    if key not in known and key.partition(".")[0] in defaults:
+      raise unknown_key(key, defaults)
+  for key in known:
     if key not in values:
       raise UserError(f"The config lacks {key}. Start from rl_lm.config.default_config().")
     for wanted, holds, keys in _RULES:
@@ -226,6 +232,10 @@ def check_config(config: ConfigDict) -> None:
     raise UserError(
       f"eval.pass_at={config.eval.pass_at} needs eval.samples={max(config.eval.pass_at)} or more."
     )
+  if config.supervised.data and not config.supervised.steps:
+    raise UserError("supervised.data does nothing while supervised.steps is 0. Set it.")
+  if config.eval.ban_abstention and config.reward.answer_format == "tags":
+    raise UserError("eval.ban_abstention acts on the first token, so not with tags. Turn it off.")
   if config.eval.every and not config.data.validation:
     raise UserError(
       "eval.every needs data.validation: the test sets of data.eval are read only before and after."

@@ -19,8 +19,11 @@ from rl_lm.errors import UserError
 _MODES = ("train", "eval", "sample", "export", "report")
 
 
-def _parse(argv: Sequence[str]) -> tuple[flags.FlagValues, ConfigDict]:
-  """Parses in two rounds, since the config decides which --config.KEY flags there are."""
+def _parse(argv: Sequence[str]) -> tuple[flags.FlagValues, ConfigDict, bool]:
+  """Parses in two rounds, since the config decides which --config.KEY flags there are.
+
+  Also returns whether a flag names the model.
+  """
   values = flags.FlagValues()
   flags.DEFINE_string(
     "config",
@@ -40,11 +43,7 @@ def _parse(argv: Sequence[str]) -> tuple[flags.FlagValues, ConfigDict]:
   if not values.workdir and values.mode != "sample":
     raise UserError("No workdir is named. Pass --workdir=DIR; --help shows the other flags.")
 
-  name = values.config or "quickstart"
-  if not values.config and values.mode != "train" and values.workdir:
-    saved = Path(values.workdir).expanduser() / "config.json"
-    name = saved if saved.exists() else name
-  config = load_config(name)
+  config = load_config(values.config or _default_config(values.mode, values.workdir))
   keys = dict(flatten(config))
   for argument in rest:
     if (key := re.match(r"--?(?:no)?config\.([^=]*)", argument)) and key[1] not in keys:
@@ -53,10 +52,15 @@ def _parse(argv: Sequence[str]) -> tuple[flags.FlagValues, ConfigDict]:
   config_flags.DEFINE_config_dict("config", config, flag_values=overrides, sys_argv=rest)
   if stray := overrides(rest)[1:]:
     raise UserError(f"{stray[0]!r} is not a flag. Flags look like --config.rl.steps=10.")
-  return values, overrides.config
+  return values, overrides.config, "config.model.name" in overrides
 
 
-def _run(values: flags.FlagValues, config: ConfigDict) -> None:
+def _default_config(mode: str, workdir: str | None) -> str | Path:
+  saved = Path(workdir or "").expanduser() / "config.json"
+  return saved if mode != "train" and workdir and saved.exists() else "quickstart"
+
+
+def _run(values: flags.FlagValues, config: ConfigDict, model_named: bool) -> None:
   check_config(config)
   # These take seconds to import, so --help and mistakes in flags come before them.
   from rl_lm.checkpoints.workdir import Workdir
@@ -64,18 +68,22 @@ def _run(values: flags.FlagValues, config: ConfigDict) -> None:
   from rl_lm.commands.train import train
   from rl_lm.evaluation.report import write_report
 
-  workdir = Workdir(values.workdir or ".")
-  match values.mode:
-    case "train":
-      train(config, workdir.path)
-    case "eval":
-      inspect_model.evaluate(config, workdir)
-    case "sample":
-      inspect_model.sample(config, workdir, values.prompt)
-    case "export":
-      inspect_model.export(config, workdir)
-    case "report":
-      print(write_report(workdir.path))
+  if not values.workdir:
+    inspect_model.sample(config, inspect_model.trained_workdir(config, None, True), values.prompt)
+    return
+  workdir = Workdir(values.workdir)
+  if values.mode == "train":
+    train(config, workdir.path)
+  elif values.mode == "report":
+    print(write_report(workdir.path))
+  else:
+    trained = inspect_model.trained_workdir(config, workdir, model_named)
+    if values.mode == "sample":
+      inspect_model.sample(config, trained, values.prompt)
+    elif values.mode == "eval":
+      inspect_model.evaluate(config, workdir, trained)
+    else:
+      inspect_model.export(config, workdir, trained)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -86,6 +94,9 @@ def main(argv: Sequence[str]) -> int:
   except (UserError, flags.Error) as error:
     print(f"error: {error}", file=sys.stderr)
     return 2
+  except KeyboardInterrupt:
+    print("\nStopped. The same command resumes from the last checkpoint.", file=sys.stderr)
+    return 130
   return 0
 
 

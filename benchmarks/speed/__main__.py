@@ -1,6 +1,6 @@
-"""Runs rl_lm and TRL in turn on the same prompts, and prints a row for each trial.
+"""Runs rl_lm and its peers in turn on the same prompts, and prints a row for each trial.
 
-  python -m benchmarks.speed --trl=PYTHON_WITH_TRL [--workloads fixed ragged long_prompt]
+  python -m benchmarks.speed --trl=PYTHON --tunix=PYTHON [--workloads fixed ragged long_prompt]
 
 Run it from the checkout, on Linux, with nothing else running.
 """
@@ -58,6 +58,8 @@ def trials(args: argparse.Namespace) -> Iterator[tuple[str, str, Mapping[str, An
   yield sys.executable, "rl_lm", {}, "empty cache"
   for settings in args.trl_settings if args.trl else ():
     yield args.trl, "trl", settings, ""
+  for settings in args.tunix_settings if args.tunix else ():
+    yield args.tunix, "tunix", settings, ""
   for settings in args.settings:
     yield sys.executable, "rl_lm", settings, "cache kept"
 
@@ -69,6 +71,8 @@ def main() -> None:
   parser.add_argument("--trl", help="a Python that has TRL installed")
   as_json: dict[str, Any] = {"nargs": "*", "type": json.loads, "metavar": "JSON"}
   parser.add_argument("--trl_settings", default=[{"micro": 4}], help="a trial each", **as_json)
+  parser.add_argument("--tunix", help="a Python that has google-tunix installed")
+  parser.add_argument("--tunix_settings", default=[{"micro": 1}], help="a trial each", **as_json)
   parser.add_argument("--settings", default=[{}], help="rl_lm config keys, a trial each", **as_json)
   args = parser.parse_args()
 

@@ -1,5 +1,7 @@
 """The data sets that a config names."""
 
+import hashlib
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -22,6 +24,8 @@ def read_source(
   """Reads a file, `tfds:NAME/SPLIT` or `task:NAME`. `split` says which part of a task."""
   data = config.data
   if source.startswith("task:"):
+    if answer_field:
+      raise UserError(f"{source} has only its answers to learn. Unset supervised.target_field.")
     count = data.task.train_examples if split == "train" else data.task.eval_examples
     name, _, named_split = source.removeprefix("task:").partition("/")
     return tasks.generate(name, named_split or split, count, levels=data.task.levels)
@@ -80,6 +84,14 @@ def fitting(
       *(dropped, len(examples), name, limit),
     )
   return kept
+
+
+def fingerprint(*sets: Sequence[Example]) -> str:
+  """Sums up the sets' contents, so that a resume can tell that they changed."""
+  digest = hashlib.sha256()
+  for example in itertools.chain(*sets):
+    digest.update(repr((example.prompt, example.answer, example.fields)).encode())
+  return f"{sum(map(len, sets))} rows, sha256 {digest.hexdigest()[:12]}"
 
 
 def _key(example: Example) -> str:

@@ -23,13 +23,13 @@ from rl_lm.types import PyTree
 SCRATCH = "scratch"
 
 
-def open_model(config: ConfigDict, workdir: Workdir) -> tuple[ModelCard, Run, PromptEncoder]:
-  """Returns all of the model but its weights. A workdir with checkpoints needs no other files."""
+def open_model(config: ConfigDict, trained: Workdir | None) -> tuple[ModelCard, Run, PromptEncoder]:
+  """Returns all of the model but its weights. It is the `trained` workdir's, or `model.name`."""
   model, rollout = config.model, config.rollout
   _keep_compiled_programs()
   mesh = make_mesh(**config.mesh)
-  if workdir.has_checkpoint:
-    card = ModelCard.load(workdir.model_card)
+  if trained:
+    card = ModelCard.load(trained.model_card)
   elif model.name == SCRATCH:
     card = ModelCard.from_scratch(**model.scratch)
   elif model.name:
@@ -68,12 +68,12 @@ def initial_params(config: ConfigDict, run: Run) -> PyTree:
   return jax.jit(run.decoder.random_params, out_shardings=shardings)(jax.random.key(config.seed))
 
 
-def load_latest_policy(config: ConfigDict, workdir: Workdir, run: Run) -> str:
-  """Loads the workdir's newest checkpoint, or else `model.name`. Returns which it was."""
-  stores = {name: CheckpointStore(workdir.checkpoints / name) for name in workdir.started_stages()}
-  if not stores:
+def load_policy(config: ConfigDict, trained: Workdir | None, run: Run) -> str:
+  """Loads the `trained` workdir's newest checkpoint, or else `model.name`. Returns which it was."""
+  if not trained:
     run.params["policy"] = initial_params(config, run)
     return config.model.name
+  stores = {name: CheckpointStore(trained.checkpoints / name) for name in trained.started_stages()}
   name = max(stores, key=lambda name: stores[name].record()["stage_number"])
   run.params["policy"] = stores[name].load({"policy.params": run.abstract_params})["policy.params"]
   run.step = stores[name].steps()[-1]
@@ -102,7 +102,7 @@ def evaluation_sampling(config: ConfigDict, tokenizer: Tokenizer) -> SamplingPar
 
 def _keep_compiled_programs() -> None:
   """Turns on JAX's persistent compilation cache, unless the user has placed it already."""
-  if not jax.config.jax_compilation_cache_dir:
+  if not jax.config.values["jax_compilation_cache_dir"]:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     jax.config.update("jax_compilation_cache_dir", str(caches / "rl_lm" / "jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

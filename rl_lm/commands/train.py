@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import optax
+from absl import logging
 from ml_collections import ConfigDict
 
+from rl_lm.checkpoints import guards
 from rl_lm.checkpoints.workdir import Workdir, replacing_folder, write_json
 from rl_lm.commands import datasets, models, resolve
 from rl_lm.commands.tables import print_results
@@ -65,7 +67,10 @@ def train(
   config = config if isinstance(config, ConfigDict) else load_config(config)
   check_config(config)
   folder, data, rollout, rl = Workdir(workdir), config.data, config.rollout, config.rl
-  folder.check_can_train(config)
+  guards.check_can_train(folder, config)
+  seams = {"reward": reward, "advantage": advantage, "objective": objective, "source": source}
+  seams |= {"optimizer": optimizer, "environment": environment, "collector": collector}
+  given = {f"the argument {name}": "given" for name, seam in seams.items() if seam is not None}
 
   # Names and files come first: their mistakes should not wait for a download.
   recipe = resolve_name("recipe", config.recipe, RECIPES)
@@ -96,8 +101,20 @@ def train(
   if warm.steps:
     shown = datasets.read_source(config, warm.data or data.train, "train", True, warm.target_field)
   validation = datasets.keep_apart(examples + shown, validation, test)
+  for found in (examples, *test.values(), *validation.values()):
+    scorer.check_gold(found)
+  inputs = {
+    **given,
+    "the reward": scorer.name,
+    "data.train": datasets.fingerprint(examples),
+    "data.eval": datasets.fingerprint(*test.values()),
+    "supervised.data": datasets.fingerprint(shown),
+  }
+  guards.check_same_inputs(folder, inputs)
+  if rollout.group_size == 1 and advantage in ADVANTAGES.values():
+    logging.warning("With rollout.group_size=1 every advantage is 0, so rewards teach nothing.")
 
-  card, run, encode = models.open_model(config, folder)
+  card, run, encode = models.open_model(config, folder if folder.has_checkpoint else None)
   fit = functools.partial(datasets.fitting, encode=encode, limit=models.prompt_limit(config, card))
   tester, validator = (
     resolve.evaluator_of(
@@ -133,6 +150,7 @@ def train(
   job = Job(config, folder, card, run, initial, encode, shown, warm_optimizer, method, tester)
 
   folder.create()
+  write_json(folder.inputs, inputs)
   write_json(folder.config, config.to_dict())
   if not folder.has_checkpoint:
     with replacing_folder(folder.model_card) as card_folder:

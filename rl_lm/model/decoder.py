@@ -131,7 +131,7 @@ class Decoder(nn.Module):
       keys = jax.random.split(self.make_rng("params"), arch.layers)
       fresh = jax.vmap(lambda key: block.init(key, x, lambda q, k, v: (q, None))["params"])(keys)
       self.put_variable("params", "layers", fresh)
-    stacked = self.get_variable("params", "layers")
+    stacked: PyTree = self.get_variable("params", "layers")
     constant, rotation = jax.lax.stop_gradient(stacked), arch.rope.rotation(positions)
 
     def run_layer(carry: Forward, layer: Layer) -> tuple[Forward, None]:

@@ -22,7 +22,7 @@ class Rope(NamedTuple):
 
     bfloat16 would not do: it cannot tell position 256 from 257.
     """
-    angles = positions[..., None, None].astype(jnp.float32) * np.float32(self.frequencies)
+    angles = positions[..., None, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
     return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
 
 

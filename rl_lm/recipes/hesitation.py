@@ -5,6 +5,7 @@ be shown how.
 """
 
 import dataclasses
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,24 +17,29 @@ from rl_lm.rollout.seeds import Stream
 from rl_lm.types import Example
 
 
-def with_abstentions(examples: Sequence[Example], config: ConfigDict) -> Sequence[Example]:
-  """Replaces answers by the abstention at `supervised.abstain_rates`: one, or one a level."""
-  rates, field = config.supervised.abstain_rates, config.eval.level_field
-  if not rates or not examples:
-    return examples
-  levels = [example.fields.get(field, "") if len(rates) > 1 else "" for example in examples]
-  ordered = sorted(set(levels), key=lambda level: (len(str(level)), str(level)))
-  if len(ordered) != len(rates):
-    raise UserError(
-      f"supervised.abstain_rates has {len(rates)} rates, but the column {field!r} has the levels "
-      f"{ordered}. Give one rate, or one for each level."
-    )
-  rate_of = dict(zip(ordered, rates, strict=True))
-  abstention = ABSTENTION
-  if config.reward.answer_format == "tags":
-    abstention = f"<think>I am not sure.</think><answer>{ABSTENTION}</answer>"
+def with_abstentions(examples: Sequence[Example], config: ConfigDict) -> list[Example]:
+  """Replaces answers by the abstention at `supervised.abstain_rates`, all in the graded format."""
+  rates = _rates(examples, config.supervised.abstain_rates or (0.0,), config.eval.level_field)
   draws = np.random.default_rng((config.seed, Stream.ABSTENTION)).random(len(examples))
-  return [
-    dataclasses.replace(example, answer=abstention) if draw < rate_of[level] else example
-    for example, level, draw in zip(examples, levels, draws, strict=True)
-  ]
+  taught = []
+  for example, rate, draw in zip(examples, rates, draws, strict=True):
+    answer = ABSTENTION if draw < rate else str(example.answer)
+    if config.reward.answer_format == "tags" and "<answer>" not in answer:
+      answer = f"<think></think><answer>{answer}</answer>"
+    taught.append(dataclasses.replace(example, answer=answer))
+  return taught
+
+
+def _rates(examples: Sequence[Example], rates: Sequence[float], field: str) -> list[float]:
+  """Gives each example the only rate, or that of its level. Levels are ordered by their number."""
+  if len(rates) == 1 or not examples:
+    return [rates[0]] * len(examples)
+  numbers = [re.search(r"\d+", str(example.fields.get(field))) for example in examples]
+  levels = [int(number[0]) for number in numbers if number]
+  ordered = sorted(set(levels))
+  if len(levels) < len(examples) or len(ordered) != len(rates):
+    raise UserError(
+      f"supervised.abstain_rates has {len(rates)} rates, so every row needs one of as many "
+      f"numbered levels in its column {field!r}, which has {ordered}. Or give a single rate."
+    )
+  return [rates[ordered.index(level)] for level in levels]

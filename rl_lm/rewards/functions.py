@@ -145,6 +145,7 @@ def _checked(value: Any, episode: Episode, logged: Mapping[str, Any]) -> Score:
   total = _finite(score.total)
   if total is None:
     cause = f"It returned {reprlib.repr(score.total)}, which is not a finite number."
+    cause += " Where a reward does not apply, return 0." * (score.total is None)
     return Score(None, error=score.error or cause)
   per_token = None if score.per_token is None else np.asarray(score.per_token, np.float32)
   if per_token is not None and (

@@ -5,13 +5,13 @@ The ternary reward is Reinforced Hesitation (Mohamadi, Wang and Li, arXiv 2511.1
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from rl_lm.errors import UserError
 from rl_lm.rewards.checkers import Checker, fold
 from rl_lm.rewards.maths import marked_answer
-from rl_lm.types import Episode, Group, Outcome, Score
+from rl_lm.types import Episode, Example, Group, Outcome, Score
 
 ABSTENTION = "I don't know"
 
@@ -86,6 +86,18 @@ class OutcomeReward:
 
   def __call__(self, episodes: Group) -> list[Score]:
     return [self._score(episode) for episode in episodes]
+
+  def check_gold(self, examples: Sequence[Example]) -> None:
+    """Raises if it can read none of these gold answers, as with the wrong column or checker."""
+    errors = []
+    for example in examples:
+      try:
+        self.check("0", example.answer or "")
+        return
+      except UserError as error:
+        errors.append(f"{example.id}: {error}")
+    if errors:
+      raise UserError(errors[0])
 
   def _score(self, episode: Episode) -> Score:
     try:

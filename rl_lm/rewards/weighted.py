@@ -11,7 +11,7 @@ from rl_lm.errors import UserError, choose
 from rl_lm.rewards import outcomes
 from rl_lm.rewards.checkers import CHECKERS, Checker
 from rl_lm.rewards.functions import as_reward
-from rl_lm.types import Episode, Group, Reward, Score
+from rl_lm.types import Episode, Example, Group, Reward, Score
 
 _Source: TypeAlias = str | Callable[..., Any]
 RewardSpec: TypeAlias = _Source | Sequence[_Source | tuple[_Source, float]]
@@ -45,6 +45,12 @@ class WeightedReward:
   def __call__(self, episodes: Group) -> list[Score]:
     by_term = [term.reward(episodes) for term in self.terms]
     return [self._add(episode, scores) for episode, *scores in zip(episodes, *by_term, strict=True)]
+
+  def check_gold(self, examples: Sequence[Example]) -> None:
+    """Tries the built-in terms on a data set's first gold answers, before any time is spent."""
+    for function in self.functions:
+      if isinstance(function, outcomes.OutcomeReward):
+        function.check_gold(examples[:8])
 
   def _add(self, episode: Episode, scores: Sequence[Score]) -> Score:
     total, parts, per_token = 0.0, {}, None
@@ -105,6 +111,11 @@ def make_reward(
     functions.append(function)
   if not terms:
     raise UserError(f"reward.name is empty. Choose from {', '.join(built_in)}, or name your own.")
+  used = {name for name, function in built_in.items() if any(f is function for f in functions)}
+  if used == {"math"} and (answer_format, checker) != ("free", "math"):
+    raise UserError(
+      "The reward math ignores reward.checker and reward.answer_format. Set reward.name=binary."
+    )
   needs_answer = any(getattr(function, "needs_answer", False) for function in functions)
   return WeightedReward(tuple(terms), needs_answer, tuple(functions))
 

@@ -85,7 +85,7 @@ class Sampler:
       tokens = np.zeros((count, length), np.int32)
       for row, slot in zip(tokens, slots, strict=True):
         row[: len(by_slot[slot])] = by_slot[slot]
-      prefixes = self._prefill(params, prefixes, tokens, np.int32(slots))
+      prefixes = self._prefill(params, prefixes, tokens, np.array(slots, np.int32))
     return prefixes
 
   def _prefill_program(

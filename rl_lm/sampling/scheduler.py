@@ -97,7 +97,7 @@ class Scheduler:
     live = np.array([row is not None for row in self.rows])
     pause_at = live.sum() * 3 // 4 if self._waiting else self._next_size(count)
     return RowInputs(
-      token, length, live, slot, rank, prefix_length, members, forced, uniforms, np.int32(pause_at)
+      token, length, live, slot, rank, prefix_length, members, forced, uniforms, np.array(pause_at)
     )
 
   def _next_size(self, size: int) -> int:

@@ -121,7 +121,7 @@ def decode(
   zeros = jnp.zeros((steps, count))
   hidden = jnp.zeros((steps, count, decoder.arch.width), decoder.dtype)
   empty = Drawn(zeros.astype(jnp.int32), zeros, zeros, hidden if sampling.keep_hidden else None)
-  taken, _, cache, drawn = jax.lax.while_loop(unfinished, step, (0, rows, cache, empty))
+  taken, _, cache, drawn = jax.lax.while_loop(unfinished, step, (jnp.int32(0), rows, cache, empty))
   return cache, drawn, taken
 
 

@@ -42,9 +42,7 @@ class Job:
 
   def stage(self, name: str, steps: int) -> Stage:
     """Returns the stage of this name, which resumes if it has been run before."""
-    return Stage(
-      self.workdir, name, steps, self.config.checkpoint.every, self.config.checkpoint.keep
-    )
+    return Stage(self.workdir, name, steps, self.config)
 
   def evaluate_before(self) -> None:
     """Evaluates the policy that RL is about to start from."""

@@ -42,6 +42,16 @@ def _tallies(episode: Episode) -> dict[str, Tally]:
   return {"entropy": entropy, **{name: Tally(value, 1) for name, value in values.items()}}
 
 
+def sample_records(groups: Sequence[Group], shown: int) -> list[dict[str, Any]]:
+  """Returns the lines of the first `shown` groups, and of every episode whose reward failed."""
+  return [
+    sample_record(episode)
+    for place, group in enumerate(groups)
+    for episode in group
+    if place < shown or episode.score.total is None
+  ]
+
+
 def sample_record(episode: Episode) -> dict[str, Any]:
   """Returns an episode as a line of a samples file."""
   example, score = episode.example, episode.score

@@ -15,7 +15,7 @@ from rl_lm.optim import iso_metrics
 from rl_lm.rollout.seams import Annotator, Collector, Hook, PromptSource
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.learner import Learner
-from rl_lm.training.metrics import means, rollout_metrics, sample_record
+from rl_lm.training.metrics import means, rollout_metrics, sample_records
 from rl_lm.training.run import Run
 from rl_lm.training.stage import Stage
 from rl_lm.types import Advantage, Episode, Group, Objective
@@ -44,6 +44,7 @@ def train_rl(run: Run, stage: Stage, method: Method, config: ConfigDict) -> None
   for step in stage.run(learner, [*seams, *method.stateful]):
     started = time.perf_counter()
     groups = method.collector(method.source.examples(config.rollout.prompts_per_step, run), run)
+    _report_failures(groups, stage, step)
     sampler_head = learner.sampler_head()
     method.source.observe(groups)
     sampled = time.perf_counter()
@@ -51,7 +52,7 @@ def train_rl(run: Run, stage: Stage, method: Method, config: ConfigDict) -> None
     for annotator in method.annotators:
       groups = _annotated(groups, annotator, run)
     groups = [
-      [episode.with_columns(advantage=np.float32(a)) for episode, a in zip(*pair, strict=True)]
+      [e.with_columns(advantage=np.asarray(a, np.float32)) for e, a in zip(*pair, strict=True)]
       for pair in zip(groups, method.advantage(groups), strict=True)
     ]
     tallies = []
@@ -65,18 +66,20 @@ def train_rl(run: Run, stage: Stage, method: Method, config: ConfigDict) -> None
     metrics |= {name: float(x) for name, x in iso_metrics(run.optimizer_states["policy"]).items()}
     for hook in method.hooks:
       metrics |= hook(run, metrics) or {}
-    episodes = [episode for group in groups for episode in group]
-    failed = [episode for episode in episodes if episode.score.total is None]
-    shown = [e for group in groups[: config.log.groups] for e in group if e.score.total is not None]
-    stage.log(metrics, map(sample_record, shown + failed))
-    if failed:
-      report = (
-        f"Step {step}: {len(failed)} of {len(episodes)} rewards failed: {failed[0].score.error}"
-      )
-      if len(failed) == len(episodes):
-        stage.save()
-        raise UserError(f"{report}\nThe run is saved. Mend the reward, and run the same command.")
+    stage.log(metrics, sample_records(groups, config.log.groups))
+
+
+def _report_failures(groups: Sequence[Group], stage: Stage, step: int) -> None:
+  """Warns of failed rewards. If all failed, saves the steps before this one and stops."""
+  scores = [episode.score for group in groups for episode in group]
+  if errors := [score.error for score in scores if score.total is None]:
+    report = f"Step {step}: {len(errors)} of {len(scores)} rewards failed: {errors[0]}"
+    if len(errors) < len(scores):
       logging.warning("%s", report)
+      return
+    if step > 1 and step - 1 not in stage.store.steps():
+      stage.save()
+    raise UserError(f"{report}\nMend the reward. The same command then goes on from this step.")
 
 
 def _annotated(groups: Sequence[Group], annotator: Annotator, run: Run) -> list[Group]:

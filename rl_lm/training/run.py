@@ -59,7 +59,7 @@ class Run:
   def logprobs(self, episodes: Sequence[Episode], model: str = "policy") -> list[np.ndarray]:
     """Returns each episode's log-probs at the training temperature, shape [T]; 0 if not chosen."""
     bare = [dataclasses.replace(episode, columns={}) for episode in episodes]
-    found = {}
+    found: dict[int, np.ndarray] = {}
     for batch, places in pack(bare, np.zeros(len(bare)), self.row_tokens, self.rows):
       values = self._logprobs(self.params[model], shard_rows(self.mesh, batch))
       masked = np.where(batch.mask, values, 0)

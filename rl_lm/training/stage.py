@@ -4,12 +4,14 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import tensorboardX
+from ml_collections import ConfigDict
 
 from rl_lm.checkpoints.store import CheckpointStore
 from rl_lm.checkpoints.workdir import Workdir
@@ -30,11 +32,10 @@ class Stage:
     steps: How many steps it takes.
   """
 
-  def __init__(
-    self, workdir: Workdir, name: str, steps: int, save_every: int = 0, keep: int = 1
-  ) -> None:
-    self.name, self.steps, self._save_every, self._workdir = name, steps, save_every, workdir
-    self.store = CheckpointStore(workdir.checkpoints / name, keep)
+  def __init__(self, workdir: Workdir, name: str, steps: int, config: ConfigDict) -> None:
+    self.name, self.steps, self._workdir = name, steps, workdir
+    self._save_every, self._profile_step = config.checkpoint.every, config.log.profile_step
+    self.store = CheckpointStore(workdir.checkpoints / name, config.checkpoint.keep)
     self._logs = workdir.path if name == "rl" else workdir.path / name
     self._tensorboard = workdir.tensorboard / name
     self._writer: Any = None
@@ -60,7 +61,8 @@ class Stage:
       progress_bar(self.name, self.steps, run.step) as self._bar,
     ):
       for step in range(run.step + 1, self.steps + 1):
-        yield step
+        with jax.profiler.trace(self._tensorboard) if step == self._profile_step else nullcontext():
+          yield step
         if step == self.steps or (self._save_every and step % self._save_every == 0):
           self.save()
         self._bar.update()
@@ -79,12 +81,11 @@ class Stage:
         file.writelines(json.dumps({"step": step, **record}) + "\n" for record in records)
 
   def save(self) -> None:
-    """Saves every model, optimizer and stateful seam, and how long the logs are."""
+    """Saves the models, the optimizer, the stateful seams and how long the logs are."""
     run = self._learner.run
     trees = {f"{name}.params": params for name, params in run.params.items()}
-    trees |= {
-      f"{name}.optimizer": s for name, s in run.optimizer_states.items() if jax.tree.leaves(s)
-    }
+    if jax.tree.leaves(state := run.optimizer_states["policy"]):  # Orbax refuses an empty tree.
+      trees["policy.optimizer"] = state
     record = {
       "stage_number": self._number,
       "step": run.step,

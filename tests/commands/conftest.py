@@ -30,7 +30,7 @@ def config(tmp_path):
   config.data.train = write_rows(tmp_path / "train.jsonl", rows[:6])
   config.data.eval = write_rows(tmp_path / "test.jsonl", rows[6:])
   config.reward.name = "tests.commands.conftest:varied"
-  config.rollout.update(prompts_per_step=2, group_size=4, max_new_tokens=8)
+  config.rollout.update(prompts_per_step=2, group_size=4, max_new_tokens=8, temperature=0.7)
   config.optimizer.learning_rate = 1e-2
   config.rl.steps = 3
   config.mesh.data = 1

@@ -58,6 +58,9 @@ def test_the_modes_in_turn(flags, tmp_path, capsys):
   assert from_checkpoint["prompt"] == "[b]é"
   assert greedy_sample(flags[0], f"--config.model.name={run / 'hf'}") == from_checkpoint
 
+  for mode, named in (("eval", "is not a folder"), ("export", "that run's own model")):
+    assert main([workdir, f"--mode={mode}", "--config.model.name=/no/such/folder"]) == 2
+    assert named in capsys.readouterr().err
   assert main([workdir, "--mode=export", "--config.export.dtype=bfloat16"]) == 0
   weights = safetensors.numpy.load_file(run / "hf/model.safetensors")
   assert all(weight.dtype == jnp.bfloat16 for weight in weights.values())
@@ -117,11 +120,34 @@ def test_validation_may_not_be_the_test_set(flags, config, capsys):
   assert "is in data.eval" in capsys.readouterr().err
 
 
-def test_a_folder_with_a_model_in_it_is_not_overwritten(flags, tmp_path, capsys):
-  (tmp_path / "run/hf").mkdir(parents=True)
-  for mode in ("train", "export"):
-    assert main([*flags, f"--mode={mode}"]) == 2
-    assert "would overwrite" in capsys.readouterr().err
+@pytest.mark.parametrize("name", ["hf", "samples.jsonl", "eval.json", "config.json"])
+def test_the_users_files_are_not_overwritten(flags, tmp_path, capsys, name):
+  (tmp_path / "run").mkdir()
+  (tmp_path / "run" / name).write_text("mine")
+  assert main(flags) == 2
+  assert "would overwrite" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mode", ["eval", "sample", "export"])
+def test_a_workdir_with_no_model_is_refused(mode, tmp_path, capsys):
+  assert main([f"--workdir={tmp_path / 'typo'}", f"--mode={mode}"]) == 2
+  assert "has no checkpoint" in capsys.readouterr().err
+
+
+def test_gold_answers_that_the_checker_cannot_read_are_reported_first(flags, capsys):
+  assert (
+    main(
+      [
+        *flags,
+        "--config.reward.name=math",
+        "--config.data.train=task:knights_knaves",
+        "--config.data.task.train_examples=3",
+        "--config.model.name=/no/such/folder",
+      ]
+    )
+    == 2
+  )
+  assert "task:knights_knaves/train:1" in capsys.readouterr().err
 
 
 def test_the_process_exits_with_status_2_and_no_traceback():

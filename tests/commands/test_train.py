@@ -4,6 +4,7 @@ import collections
 import json
 import logging
 import re
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +48,7 @@ def outputs(workdir):
 def test_a_run_learns_and_writes_the_documented_files(config, tmp_path, capsys):
   config.rl.steps = 25
   config.rollout.group_size = 32
+  config.log.profile_step = 2
   config.data.validation = write_rows(tmp_path / "v.jsonl", [{"question": "v"}])
   config.data.eval = f"near={config.data.eval},far=task:sum_of_three"
   config.data.task.eval_examples = 6
@@ -56,7 +58,8 @@ def test_a_run_learns_and_writes_the_documented_files(config, tmp_path, capsys):
   assert results == json.loads((out / "eval.json").read_text())
   before, after = results["before"], results["after"]
   assert after["reward"] > before["intervals"]["reward"][1]
-  assert after["correct"] + after["wrong"] + after["abstain"] == pytest.approx(1)
+  graded = json.loads((out / "evaluations/test-25.json").read_text())["samples"]["near"]
+  assert after["correct"] == pytest.approx(np.mean([[s["reward"] >= 1 for s in g] for g in graded]))
   assert [(name, s["examples"]) for name, s in after["sets"].items()] == [("near", 3), ("far", 6)]
   assert after["examples"] == 3 and after["pass@4"] >= after["pass@1"]
   lines = read_lines(out / "metrics.jsonl", timings=True)
@@ -67,7 +70,9 @@ def test_a_run_learns_and_writes_the_documented_files(config, tmp_path, capsys):
   assert max(line.get("mismatch", 0) for line in lines) < 1e-5
   assert len(read_lines(out / "samples.jsonl")) == 25 * 64
   assert rl_lm.load_config(out / "config.json").to_dict() == config.to_dict()
-  assert b"entropy" in next((out / "tensorboard/rl").iterdir()).read_bytes()
+  assert b"entropy" in next(out.glob("tensorboard/rl/events*")).read_bytes()
+  (trace,) = out.glob("tensorboard/rl/plugins/profile/*/*.xplane.pb")
+  assert b"_add_gradient" in trace.read_bytes()
   assert "<svg" in (out / "report.html").read_text()
   assert re.search(r"before +after", capsys.readouterr().out)
 
@@ -115,7 +120,7 @@ def test_the_warm_start_resumes_exactly(config, tmp_path, monkeypatch):
 
 
 def test_a_finished_run_is_left_alone_and_can_be_extended_on_another_mesh(config, tmp_path):
-  out = tmp_path / "run"
+  out = tmp_path / "run at 06:45"
   first = rl_lm.train(config, out)
   kept = [out / "hf/model.safetensors", out / "metrics.jsonl", out / "eval.json"]
   stamps, weights = [path.stat().st_mtime_ns for path in kept], kept[0].read_bytes()
@@ -129,26 +134,82 @@ def test_a_finished_run_is_left_alone_and_can_be_extended_on_another_mesh(config
   config.rl.steps, config.seed = 5, 1
   with pytest.raises(UserError, match="seed was 0 and is now 1"):
     rl_lm.train(config, out)
-  config.seed = 0
+  config.seed, rows = 0, (tmp_path / "train.jsonl").read_text()
+  (tmp_path / "train.jsonl").write_text(rows.replace("1+1", "1+2"))
+  with pytest.raises(UserError, match=r"data\.train was '6 rows"):
+    rl_lm.train(config, out)
+  (tmp_path / "train.jsonl").write_text(rows)
   config.mesh.update(data=1, fsdp=2, tensor=2)
   assert rl_lm.train(config, out)["before"] == first["before"]
   assert len(read_lines(kept[1])) == 5 and kept[0].read_bytes() != weights
 
+  shutil.rmtree(out / "checkpoints")
+  with pytest.raises(UserError, match="would overwrite"):
+    rl_lm.train(config, out)
+
 
 def test_failed_rewards_are_counted_and_a_dead_reward_stops_the_run_saved(config, tmp_path):
+  down = True
+
   def flaky(completions, trainer_state, **kwargs):
-    if trainer_state.global_step == 1:
+    if down and trainer_state.global_step == 1:
       raise ConnectionError("the grader is down")
     return [-1, -1, -0.5, None][: len(completions)]
 
   with pytest.raises(UserError, match=r"train\.jsonl:\d: ConnectionError: the grader is down"):
     rl_lm.train(config, out := tmp_path / "run", reward=flaky)
-  first, second = read_lines(out / "metrics.jsonl")
+  (first,) = read_lines(out / "metrics.jsonl")
   assert (first["failed_rewards"], first["reward"]) == (2, pytest.approx(-2.5 / 3))
-  assert second["failed_rewards"] == 8 and "reward" not in second
-  assert sum("error" in line for line in read_lines(out / "samples.jsonl")) == 10
-  rl_lm.train(config, out, reward=varied)
-  assert [line["step"] for line in read_lines(out / "metrics.jsonl")] == [1, 2, 3]
+  assert sum("error" in line for line in read_lines(out / "samples.jsonl")) == 2
+  with pytest.raises(UserError, match="the argument reward was 'given'"):
+    rl_lm.train(config, out)
+  down = False
+  rl_lm.train(config, out, reward=flaky)
+  rl_lm.train(config, tmp_path / "whole", reward=flaky)
+  assert outputs(out) == outputs(tmp_path / "whole")
+
+
+def test_rollout_options_reach_the_sampler(config, tmp_path):
+  config.model.dtype = "bfloat16"
+  config.rollout.update(ignore_eos=True, max_new_tokens=40, collector="resample_flat")
+  config.rollout.stop_strings = tuple("abcdefghijklmnop")
+  episodes = []
+
+  def keep(found, run):
+    episodes.extend(found)
+    return {}
+
+  def once_more(example, turns):
+    return "?" if len(turns) == 1 else None
+
+  rl_lm.train(config, tmp_path / "run", environment=once_more, annotators=[keep])
+  finished = [e for e in episodes if not e.truncated]
+  assert finished
+  assert all(e.text[-1] in config.rollout.stop_strings for e in finished)
+  assert all(e.turns[-1] == 1 and (~e.chosen).sum() == 1 for e in finished)
+  assert any(256 in e.tokens[:-1] for e in episodes)
+  assert all(0 < line["mismatch"] < 0.05 for line in read_lines(tmp_path / "run/metrics.jsonl"))
+
+
+def test_iso_moves_the_exported_weights_but_not_their_singular_values(config, tmp_path):
+  config.optimizer.name = "iso_muon"
+  exports = []
+  for config.rl.steps in (0, 3):
+    rl_lm.train(config, tmp_path / "run")
+    exports.append(safetensors.numpy.load_file(tmp_path / "run/hf/model.safetensors"))
+  names = [name for name in exports[0] if "_proj" in name]
+  assert len(names) == 7
+  for name in names:
+    before, after = (np.linalg.svd(np.float64(x[name]), compute_uv=False) for x in exports)
+    assert np.abs(after - before).max() < 1e-5 * before[0]
+    assert np.linalg.norm(exports[1][name] - exports[0][name], 2) > 1e-3 * before[0]
+
+
+def test_a_misspelt_key_in_a_config_object_is_refused(config, tmp_path):
+  with config.unlocked():
+    config.optimizer.learning_rat = 1.0
+  with pytest.raises(UserError, match=r"Did you mean 'optimizer\.learning_rate'"):
+    rl_lm.train(config, tmp_path / "run")
 
 
 def test_every_seam_is_a_plain_argument(config, tmp_path):

@@ -13,6 +13,15 @@ def test_sums():
     assert example.answer == str(int(a) + int(b))
 
 
+def test_sums_of_three_keep_their_orders_in_one_split():
+  terms = []
+  for split in SPLITS:
+    examples = generate("sum_of_three", split, 1000, levels=[1])
+    assert all(e.answer == str(sum(map(int, e.prompt[:-1].split("+")))) for e in examples)
+    terms += {tuple(sorted(example.prompt[:-1].split("+"))) for example in examples}
+  assert len(terms) == len(set(terms)) == 220
+
+
 def test_products():
   for example in generate("multiplication", "train", 400, levels=[1, 2, 5, 30]):
     a, b = re.fullmatch(r"(0|[1-9]\d*)\*([2-9])=", example.prompt).groups()
