@@ -20,7 +20,7 @@ setup(
     "flax>=0.12.6,<0.13",
     "huggingface-hub>=1.5,<3",
     "importlib-resources>=6.5,<8",  # tensorflow-datasets imports it without declaring it.
-    "jax>=0.10.0,<0.11",
+    "jax>=0.10.0,<0.13",
     "jinja2>=3.1,<4",
     "math-verify>=0.8,<0.10",
     "ml-collections>=1.1,<2",

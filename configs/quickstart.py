@@ -27,13 +27,13 @@ def get_config(variant: str = "") -> ConfigDict:
   )
 
   # Short rows leave few shapes to compile, which is most of the cost at this size.
-  config.rl.update(steps=150, minibatches=2, microbatch_tokens=256)
+  config.rl.update(steps=100, minibatches=4, microbatch_tokens=256)
   config.rollout.update(prompts_per_step=16, max_new_tokens=14, max_rows=128)
   config.reward.update(name="ternary", checker="integer")
   # Dividing by a group's spread would undo the meaning of the error penalty.
   config.advantage.name = "dr_grpo"
   config.objective.update(ratio_to="sampler", reduction="constant")
-  config.trust_region.criterion = "max"
+  config.trust_region.criterion = "combined"
   config.optimizer.update(name="iso_adamw", learning_rate=1e-4)
 
   config.eval.update(samples=4, pass_at=(1, 4), ban_abstention=True)
