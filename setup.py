@@ -31,7 +31,7 @@ setup(
     "rich>=14,<16",
     "safetensors>=0.7,<1",
     "tensorboardX>=2.6.4,<3",
-    "tensorflow-datasets>=4.9.9,<5",
+    "tensorflow-datasets>=4.9.10,<5",
     "tqdm>=4.67,<5",
     "transformers>=5.12,<6",
   ],
