@@ -4,12 +4,18 @@
 memory linear in the row's length, and skips the blocks that the layout masks entirely.
 """
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from rl_lm.model.decoder import KEPT, Attend, Layer, contract
 from rl_lm.types import NO_ID, Layout, PyTree
+
+# Makes the attention of every layer for a batch of rows.
+Attention: TypeAlias = Callable[[Layout], Attend]
 
 BLOCK = 128
 

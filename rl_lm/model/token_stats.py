@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rl_lm.model.attention import packed_attention
+from rl_lm.model.attention import Attention
 from rl_lm.model.decoder import Decoder, Forward, contract
 from rl_lm.types import Batch, PyTree, TokenStats
 
@@ -27,13 +27,14 @@ class Readout(NamedTuple):
 
 def batch_stats(
   decoder: Decoder,
+  attention: Attention,
   params: PyTree,
   batch: Batch,
   temperature: float,
   sampler_head: jax.Array | None = None,
 ) -> tuple[TokenStats, Forward]:
   """Runs the model on a batch. With the sampler's head, also compares the two distributions."""
-  out = decoder.forward(params, batch.inputs, batch.layout.position, packed_attention(batch.layout))
+  out = decoder.forward(params, batch.inputs, batch.layout.position, attention(batch.layout))
   sampler = None
   if sampler_head is not None:
     sampler = Readout(jnp.asarray(batch.columns["sampler_hidden"]), sampler_head)

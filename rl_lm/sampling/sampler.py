@@ -12,6 +12,7 @@ from rl_lm import mesh as meshes
 from rl_lm.buckets import bucket
 from rl_lm.model.attention import BLOCK
 from rl_lm.model.decoder import Decoder
+from rl_lm.model.fused_attention import attention_for
 from rl_lm.sampling import steps
 from rl_lm.sampling.logits import SamplingParams
 from rl_lm.sampling.rows import Completion, Request
@@ -91,7 +92,8 @@ class Sampler:
   def _prefill_program(
     self, params: PyTree, prefixes: Cache, tokens: jax.Array, slots: jax.Array
   ) -> Cache:
-    return self._pin(steps.prefill(self._decoder, params, prefixes, tokens, slots))
+    attention = attention_for(self._decoder, self._mesh)
+    return self._pin(steps.prefill(self._decoder, attention, params, prefixes, tokens, slots))
 
   def _decode_program(
     self,

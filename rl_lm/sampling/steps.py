@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rl_lm.model.attention import MASKED, packed_attention
+from rl_lm.model.attention import MASKED, Attention
 from rl_lm.model.decoder import Attend, Decoder, Layer, contract
 from rl_lm.sampling.logits import SamplingParams, draw, sampling_logprobs
 from rl_lm.types import NO_ID, Array, Layout, PyTree
@@ -60,11 +60,16 @@ class Drawn(NamedTuple):
 
 
 def prefill(
-  decoder: Decoder, params: PyTree, prefixes: Cache, tokens: jax.Array, slots: jax.Array
+  decoder: Decoder,
+  attention: Attention,
+  params: PyTree,
+  prefixes: Cache,
+  tokens: jax.Array,
+  slots: jax.Array,
 ) -> Cache:
   """Writes the keys and values of `tokens` [N, P], padded on the right, into `slots` [N]."""
   positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-  causal = packed_attention(Layout(jnp.full_like(tokens, NO_ID), jnp.zeros_like(tokens), positions))
+  causal = attention(Layout(jnp.full_like(tokens, NO_ID), jnp.zeros_like(tokens), positions))
 
   def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, layer: Layer, cache: Cache

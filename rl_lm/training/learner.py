@@ -11,7 +11,6 @@ from absl import logging
 
 from rl_lm.data.packing import pack
 from rl_lm.mesh import abstract_weights, shard_rows
-from rl_lm.model.token_stats import batch_stats
 from rl_lm.objectives import episode_weights
 from rl_lm.training.run import Run
 from rl_lm.types import Batch, Episode, Objective, PyTree, Tally
@@ -105,7 +104,7 @@ class Learner:
     sampler_head: jax.Array | None,
   ) -> tuple[PyTree, Mapping[str, Tally]]:
     def loss_of(params: PyTree) -> tuple[PyTree, Mapping[str, Tally]]:
-      stats, out = batch_stats(self.run.decoder, params, batch, self._temperature, sampler_head)
+      stats, out = self.run.batch_stats(params, batch, self._temperature, sampler_head)
       loss, metrics = self.objective.loss(stats, batch, coefficients)
       # A share of the loss counts no sample: the minibatch as a whole counts one.
       return (loss, out.layer_weights), {**metrics, "loss": Tally(loss, 0)}

@@ -1,6 +1,7 @@
 """A run's named models on their mesh: the handle that every seam is given."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -10,6 +11,7 @@ from jax.sharding import Mesh
 from rl_lm.data.packing import pack
 from rl_lm.mesh import ROWS, abstract_weights, device_count, shard_rows
 from rl_lm.model.decoder import Decoder
+from rl_lm.model.fused_attention import attention_for
 from rl_lm.model.token_stats import batch_stats
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.sampling import Completion, Request, Sampler, SamplingParams
@@ -45,9 +47,8 @@ class Run:
     self.optimizer_states: dict[str, PyTree] = {}
     self.coefficients: dict[str, float] = {}
     self._sampler = Sampler(decoder, mesh, lambda ids: tokenizer.decode(ids, True), max_rows)
-    self._logprobs = jax.jit(
-      lambda p, batch: batch_stats(decoder, p, batch, temperature)[0].logprob
-    )
+    self.batch_stats = functools.partial(batch_stats, decoder, attention_for(decoder, mesh))
+    self._logprobs = jax.jit(lambda p, batch: self.batch_stats(p, batch, temperature)[0].logprob)
 
   def generate(
     self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rl_lm.data.packing import pack
-from rl_lm.model.attention import blocked_attention, plain_attention
+from rl_lm.model.attention import blocked_attention, packed_attention, plain_attention
 from rl_lm.model.rope import read_rope, rotate
 from rl_lm.model.token_stats import batch_stats
 from rl_lm.types import NO_ID, Layout
@@ -35,7 +35,7 @@ def test_leading_pads_change_no_logprob():
   decoder = tiny_decoder()
   params = random_params(decoder)
   batch, _ = next(pack([episode([1, 2, 3, 4], [5, 6, 7])], [1.0], 128))
-  score = jax.jit(lambda batch: batch_stats(decoder, params, batch, 1.0)[0].logprob)
+  score = jax.jit(lambda b: batch_stats(decoder, packed_attention, params, b, 1.0)[0].logprob)
   for pads in (1, 17):
     shifted = jax.tree.map(lambda x, pads=pads: np.roll(x, pads, axis=1), batch)
     np.testing.assert_allclose(score(shifted)[shifted.mask], score(batch)[batch.mask], atol=1e-5)
