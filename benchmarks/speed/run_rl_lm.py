@@ -19,13 +19,14 @@ def main() -> None:
   def clock(run: Handle, metrics: Mapping[str, float]) -> None:
     trial.end_step()
     trial.tokens.append(int(metrics["completion_tokens"]))
+    trial.sampling_seconds.append(metrics["sample_seconds"])  # With the scoring.
     assert metrics["flat_groups"] == 0 and metrics["grad_norm"] > 0
     if run.step == work.steps:
       trial.report(rl_lm.__version__)
       raise SystemExit  # No trainer saves or exports in this benchmark.
 
   with tempfile.TemporaryDirectory() as folder:
-    prompts, data = work.prompts(transformers.AutoTokenizer.from_pretrained(MODEL)), Path(folder)
+    prompts, data = trial.prompts(transformers.AutoTokenizer.from_pretrained(MODEL)), Path(folder)
     (data / "prompts.json").write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
     config.model.name = MODEL
     config.data.update(train=str(data / "prompts.json"), chat=False)

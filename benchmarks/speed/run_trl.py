@@ -20,6 +20,7 @@ def main() -> None:
   model = transformers.AutoModelForCausalLM.from_pretrained(
     MODEL, dtype=torch.float32, attn_implementation=settings.get("attention", "sdpa")
   )
+  model.generate = trial.timing(model.generate)
 
   def reward(completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
     trial.tokens.append(sum(len(ids) for ids in completion_ids))
@@ -57,7 +58,7 @@ def main() -> None:
       model,
       reward,
       trl.GRPOConfig(use_cpu=True, **batching, **sampling, **update, **quiet),
-      datasets.Dataset.from_dict({"prompt": work.prompts(tokenizer)}),
+      datasets.Dataset.from_dict({"prompt": trial.prompts(tokenizer)}),
       processing_class=tokenizer,
       callbacks=[Clock()],
     ).train()

@@ -44,7 +44,7 @@ def load_model(mesh: jax.sharding.Mesh) -> Any:
 def main() -> None:
   trial = Trial()
   work, tokenizer = trial.workload, transformers.AutoTokenizer.from_pretrained(MODEL)
-  prompts = work.prompts(tokenizer)
+  prompts = trial.prompts(tokenizer)
   longest = max(len(tokenizer.encode(prompt)) for prompt in prompts)
   # Tunix would mask SmolLM2's own pad token inside chats, and put a BOS before each prompt.
   tokenizer.pad_token, tokenizer.bos_token = "<empty_output>", None
@@ -75,6 +75,7 @@ def main() -> None:
     rollout_config=rollout,
   )
   cluster = tunix.RLCluster(actor=load_model(mesh), tokenizer=tokenizer, cluster_config=layout)
+  cluster.generate = trial.timing(cluster.generate)
 
   def count_tokens(logged: Any) -> None:
     if lengths := logged.metrics.get("completions/mean_length"):

@@ -4,13 +4,14 @@ The peers run in environments of their own, so this imports only the standard li
 """
 
 import dataclasses
+import functools
 import itertools
 import json
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -78,7 +79,25 @@ class Trial:
     order = json.loads(sys.argv[1])
     self.workload, self.settings = Workload(**order["workload"]), order["settings"]
     self.tokens: list[int] = []
+    self.sampling_seconds: list[float] = []
     self._ends = [order["launched"]]
+
+  def prompts(self, tokenizer: Any) -> list[str]:
+    """Returns the workload's prompts, and notes their length."""
+    prompts = self.workload.prompts(tokenizer)
+    self._prompt_tokens = sum(len(tokenizer.encode(p)) for p in prompts) / self.workload.steps
+    return prompts
+
+  def timing(self, generate: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the function that samples a step's responses, to time it."""
+
+    @functools.wraps(generate)
+    def timed(*args: Any, **kwargs: Any) -> Any:
+      start, result = time.time(), generate(*args, **kwargs)
+      self.sampling_seconds.append(time.time() - start)
+      return result
+
+    return timed
 
   def end_step(self) -> None:
     """Call once each step's update has finished."""
@@ -89,12 +108,14 @@ class Trial:
     work = self.workload
     first, *later = (end - start for start, end in itertools.pairwise(self._ends))
     full = work.prompts_per_step * work.group_size * work.new_tokens
-    assert len(self.tokens) == len(later) + 1 == work.steps
+    assert len(self.tokens) == len(self.sampling_seconds) == len(later) + 1 == work.steps
     assert work.ragged or set(self.tokens) == {full}, self.tokens
     result = {
       "version": version,
       "first_step_seconds": first,
       "step_seconds": statistics.mean(later),
+      "sampling_seconds": statistics.mean(self.sampling_seconds[1:]),
+      "prompt_tokens_per_step": self._prompt_tokens,
       "tokens_per_step": statistics.mean(self.tokens[1:]),
       "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
     }

@@ -3,8 +3,7 @@
 Zhu et al., "ISO: An RLVR-Native Optimization Stack", arXiv 2607.19331. See docs/iso.md.
 """
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,9 @@ import jax.numpy as jnp
 import optax
 
 from rl_lm.optim import roles
-from rl_lm.optim.retraction import Report, matmul, retract, thin_svd
+from rl_lm.optim.batching import in_batches, map_matrices
+from rl_lm.optim.retraction import Report, matmul, retract
+from rl_lm.optim.svd import quick_svd
 from rl_lm.types import PyTree
 
 
@@ -86,11 +87,11 @@ def isospectral(
   def init(params: PyTree) -> IsoState:
     _check_dtypes(params)
     tree: Any = jax.tree.structure(params)
-    factors = [
-      _factor(w, shape) if shape else (None, None, None)
-      for w, shape in zip(jax.tree.leaves(params), _selected_shapes(params, select), strict=True)
-    ]
-    frames, spectrum, residual = (tree.unflatten(part) for part in zip(*factors, strict=True))
+    weights, shapes = tree.flatten_up_to(params), _selected_shapes(params, select)
+    kernels = {i: (weights[i].reshape(shape),) for i, shape in enumerate(shapes) if shape}
+    frames, spectrum, residual = map_matrices(_factor, kernels)
+    residual = {i: x.reshape(weights[i].shape) for i, x in residual.items()}
+    frames, spectrum, residual = (_tree_of(tree, part) for part in (frames, spectrum, residual))
     return IsoState(
       frames,
       spectrum,
@@ -106,28 +107,36 @@ def isospectral(
   ) -> tuple[PyTree, IsoState]:
     if params is None:
       raise ValueError("isospectral needs the weights: call update(grads, state, params).")
-    grads = jax.tree.map(
-      lambda g, f, s: g if f is None else _frame_gradients(g, f, s),
-      updates,
-      state.frames,
-      state.spectrum,
+    tree: Any = jax.tree.structure(params)
+    weights, grads, frames, spectrum, residual = map(
+      tree.flatten_up_to, (params, updates, state.frames, state.spectrum, state.residual)
     )
+    shapes = {i: (*f.u.shape[:-1], f.v.shape[-2]) for i, f in enumerate(frames) if f is not None}
+
+    kernels = {i: (grads[i].reshape(shape), frames[i], spectrum[i]) for i, shape in shapes.items()}
+    (frame_grads,) = map_matrices(_frame_gradients, kernels)
     steps, inner_state = inner_with_args.update(
-      grads, state.inner, _with_frames(params, state.frames), **extra_args
+      _tree_of(tree, frame_grads, grads),
+      state.inner,
+      _with_frames(params, state.frames),
+      **extra_args,
     )
 
-    tree: Any = jax.tree.structure(params)
-    per_leaf = map(
-      tree.flatten_up_to, (steps, state.frames, state.spectrum, state.residual, params)
-    )
-    results = [
-      (step, None, None) if frames is None else _move(step, frames, *rest)
-      for step, frames, *rest in zip(*per_leaf, strict=True)
-    ]
-    updates, frames, reports = zip(*results, strict=True)
-    report = jax.tree.map(lambda *parts: jnp.concatenate(parts), *filter(None, reports))
-    return tree.unflatten(updates), state._replace(
-      frames=tree.unflatten(frames),
+    steps = tree.flatten_up_to(steps)
+    kernels = {
+      i: (
+        weights[i].reshape(shape),
+        residual[i].reshape(shape),
+        optax.apply_updates(frames[i], steps[i]),
+        spectrum[i],
+      )
+      for i, shape in shapes.items()
+    }
+    changes, moved, reports = map_matrices(_move, kernels)
+    changes = {i: x.reshape(weights[i].shape) for i, x in changes.items()}
+    report = jax.tree.map(lambda *xs: jnp.vstack([x.reshape(-1, 2) for x in xs]), *reports.values())
+    return _tree_of(tree, changes, steps), state._replace(
+      frames=_tree_of(tree, moved),
       inner=inner_state,
       # A defect of e in a frame scales singular values by at most 1 + e / 2.
       drift=report.error.mean(axis=1).max().astype(jnp.float32),
@@ -172,50 +181,43 @@ def _with_frames(params: PyTree, frames: PyTree) -> PyTree:
   return jax.tree.map(lambda w, f: w if f is None else f, params, frames)
 
 
+def _tree_of(tree: Any, chosen: Mapping[int, PyTree], others: Sequence[PyTree] = ()) -> PyTree:
+  """Fills a tree with the `chosen` leaves by number, and elsewhere with `others` or None."""
+  others = others or [None] * tree.num_leaves
+  return tree.unflatten(chosen.get(i, other) for i, other in enumerate(others))
+
+
 def _rebuild(frames: Frames, spectrum: jax.Array) -> jax.Array:
-  """Returns U S V^T, shape [*layers, in, out]."""
+  """Returns U S V^T. Here and below, every array has one leading axis of matrices."""
   u, v = frames
-  scale = spectrum[..., None, :]
+  scale = spectrum[:, None]
   # Scaling makes a copy, so it goes on the smaller frame.
   return matmul(u * scale, v.mT) if u.size < v.size else matmul(u, (v * scale).mT)
 
 
-def _by_layer(function: Callable[..., PyTree], *stacks: jax.Array) -> PyTree:
-  """Like `vmap` over the first argument's layers, but temporaries are one layer's."""
-  layers = stacks[0].shape[:-2]
-  flat = [x.reshape(-1, *x.shape[len(layers) :]) for x in stacks]
-  results = jax.lax.map(lambda layer: function(*layer), flat)
-  return jax.tree.map(lambda x: x.reshape(*layers, *x.shape[1:]), results)
-
-
-@functools.partial(jax.jit, static_argnames="shape")
-def _factor(weight: jax.Array, shape: tuple[int, ...]) -> tuple[Frames, jax.Array, jax.Array]:
-  """Returns the frames, spectrum and residual of a weight read as `shape`, [*layers, in, out]."""
-  u, spectrum, v = _by_layer(thin_svd, weight.reshape(shape))
-  frames = Frames(u, v)
-  return frames, spectrum, weight - _rebuild(frames, spectrum).reshape(weight.shape)
+@jax.jit
+def _factor(weight: jax.Array) -> tuple[Frames, jax.Array, jax.Array]:
+  """Returns the frames, spectrum and residual."""
+  u, spectrum, v = quick_svd(weight)
+  return Frames(u, v), spectrum, weight - _rebuild(Frames(u, v), spectrum)
 
 
 @jax.jit
-def _frame_gradients(grad: jax.Array, frames: Frames, spectrum: jax.Array) -> Frames:
+def _frame_gradients(grad: jax.Array, frames: Frames, spectrum: jax.Array) -> tuple[Frames]:
   """Returns G V S and G^T U S, the gradients through W = U S V^T."""
 
-  def for_layer(g: jax.Array, u: jax.Array, v: jax.Array, sigma: jax.Array) -> Frames:
+  def for_one(g: jax.Array, u: jax.Array, v: jax.Array, sigma: jax.Array) -> tuple[Frames]:
     g = g.astype(u.dtype)
-    return Frames(matmul(g, v) * sigma[None], matmul(g.T, u) * sigma[None])
+    return (Frames(matmul(g, v) * sigma[None], matmul(g.T, u) * sigma[None]),)
 
-  return _by_layer(for_layer, grad.reshape(*frames.u.shape[:-1], -1), *frames, spectrum)
+  return in_batches(for_one, grad, *frames, spectrum)
 
 
 @jax.jit
 def _move(
-  step: Frames, frames: Frames, spectrum: jax.Array, residual: jax.Array, weight: jax.Array
+  weight: jax.Array, residual: jax.Array, stepped: Frames, spectrum: jax.Array
 ) -> tuple[jax.Array, Frames, Report]:
-  """Steps and retracts one kernel's frames.
-
-  Returns the weight's update, the new frames, and reports of shape [layers, 2], for u and v.
-  """
-  (u, left), (v, right) = map(retract, optax.apply_updates(frames, step))
-  moved = Frames(u, v)
-  update = (_rebuild(moved, spectrum).reshape(weight.shape) - weight) + residual
-  return update, moved, jax.tree.map(lambda *pair: jnp.stack(pair, -1).reshape(-1, 2), left, right)
+  """Retracts the frames. Returns the weight's update, them, and reports with u and v last."""
+  (u, left), (v, right) = map(retract, stepped)
+  update = (_rebuild(Frames(u, v), spectrum) - weight) + residual
+  return update, Frames(u, v), jax.tree.map(lambda *pair: jnp.stack(pair, -1), left, right)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rl_lm.optim.batching import batch_shape
+
 # A step is some tens of float32 ulps, which TF32 or bfloat16 passes would round away.
 matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
@@ -32,16 +34,10 @@ class Report(NamedTuple):
   fallbacks: jax.Array
 
 
-def thin_svd(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-  """Returns U [m, q], sigma [q] and V [n, q] with x = U diag(sigma) V^T and q = min(m, n)."""
-  u, sigma, vt = jnp.linalg.svd(x, full_matrices=False)
-  return u, sigma, vt.T
-
-
 def polar(x: jax.Array) -> jax.Array:
   """Returns the nearest matrix with orthonormal columns, U V^T, by SVD. Shape [m, q]."""
-  u, _, v = thin_svd(x)
-  return matmul(u, v.T)
+  u, _, vt = jnp.linalg.svd(x, full_matrices=False)
+  return matmul(u, vt)
 
 
 @jax.jit
@@ -58,37 +54,49 @@ def retract(frames: jax.Array) -> tuple[jax.Array, Report]:
   layers, shape = frames.shape[:-2], frames.shape[-2:]
   chex.assert_scalar_in(shape[1], 1, shape[0])
 
-  # Not `vmap`, under which every frame would pay for the SVD. The stack is overwritten in place.
-  def retract_layer(stack: jax.Array, i: jax.Array) -> tuple[jax.Array, Report]:
-    frame, report = _retract_one(stack[i])
-    return stack.at[i].set(frame), report
+  # The stack is overwritten in place.
+  def retract_batch(stack: jax.Array, i: jax.Array) -> tuple[jax.Array, Report]:
+    batch, report = _retract_together(stack[i])
+    return stack.at[i].set(batch), report
 
-  stack = frames.reshape(-1, *shape)
-  stack, report = jax.lax.scan(retract_layer, stack, jnp.arange(len(stack)))
+  stack = frames.reshape(-1, *batch_shape(frames.reshape(-1, *shape)), *shape)
+  stack, report = jax.lax.scan(retract_batch, stack, jnp.arange(len(stack)))
   return stack.reshape(frames.shape), jax.tree.map(lambda x: x.reshape(layers), report)
 
 
-def _retract_one(frame: jax.Array) -> tuple[jax.Array, Report]:
-  tolerance = _TOLERANCE_ULPS * jnp.finfo(frame.dtype).eps
+def _retract_together(frames: jax.Array) -> tuple[jax.Array, Report]:
+  """Takes one frame or a batch. A frame that is done stands still while the others go on."""
+  *batch, _, q = frames.shape
+  tolerance = _TOLERANCE_ULPS * jnp.finfo(frames.dtype).eps
+
+  def unfinished(last: Report) -> jax.Array:
+    return (last.error > tolerance) & (last.iterations < 2 * _PATIENCE)
 
   def iterate(carry: tuple[jax.Array, Report]) -> tuple[jax.Array, Report]:
     x, last = carry
-    defect = matmul(x.T, x) - jnp.eye(x.shape[1], dtype=x.dtype)
-    size = _spectral_norm(defect)
-    use_svd = (size > _REACH) | (last.iterations == _PATIENCE)
-    x = jax.lax.cond(use_svd, lambda: polar(x), lambda: x - matmul(x, defect / 2))
+    active = unfinished(last)
+    defect = matmul(x.mT, x) - jnp.broadcast_to(jnp.eye(q, dtype=x.dtype), (*batch, q, q))
+    size = jnp.vectorize(_spectral_norm, signature="(q,q)->()")(defect)
+    use_svd = active & ((size > _REACH) | (last.iterations == _PATIENCE))
+    half = jnp.where((active & ~use_svd)[..., None, None], defect / 2, 0)
+    x = _polar_where(use_svd, x - matmul(x, half))
     # After an SVD this is still large, so the next turn measures the result and polishes it.
-    error = size**2 * (3 + size) / 4
-    return x, Report(error, last.iterations + 1, last.fallbacks + use_svd)
+    error = jnp.where(active, size**2 * (3 + size) / 4, last.error)
+    return x, Report(error, last.iterations + active, last.fallbacks + use_svd)
 
-  def unfinished(carry: tuple[jax.Array, Report]) -> jax.Array:
-    _, last = carry
-    return (last.error > tolerance) & (last.iterations < 2 * _PATIENCE)
+  # Made from the frames so that, under `shard_map`, they vary over the same axes.
+  zeros = jnp.zeros_like(frames, jnp.int32, shape=batch)
+  start = Report(jnp.full_like(frames, jnp.inf, shape=batch), zeros, zeros)
+  return jax.lax.while_loop(lambda carry: unfinished(carry[1]).any(), iterate, (frames, start))
 
-  # Made from the frame so that, under `shard_map`, they vary over the same axes.
-  zero = jnp.zeros_like(frame, jnp.int32, shape=())
-  start = Report(jnp.full_like(frame, jnp.inf, shape=()), zero, zero)
-  return jax.lax.while_loop(unfinished, iterate, (frame, start))
+
+def _polar_where(chosen: jax.Array, frames: jax.Array) -> jax.Array:
+  """Not `vmap`, under which every frame would pay for the SVD."""
+
+  def one_by_one(frames: jax.Array) -> jax.Array:
+    return jax.lax.map(lambda pair: _polar_where(*pair), (chosen, frames))
+
+  return jax.lax.cond(chosen.any(), one_by_one if chosen.ndim else polar, lambda x: x, frames)
 
 
 def _spectral_norm(a: jax.Array) -> jax.Array:

@@ -40,6 +40,7 @@ class Sampler:
     self._prefill = jax.jit(self._prefill_program, donate_argnames="prefixes")
     self._decode = jax.jit(self._decode_program, static_argnums=0, donate_argnames="cache")
     self._keep_rows = jax.jit(lambda cache, kept: self._pin(Cache(*(x[:, kept] for x in cache))))
+    self._lengthen = jax.jit(self._lengthen_program, static_argnums=1)
 
   def generate(
     self,
@@ -58,12 +59,14 @@ class Sampler:
     params = _cast_matrices(params, self._decoder.dtype)
     longest = max(len(request.prompt) - 1 for request in requests)
     prefixes = self._new_cache(scheduler.slots, _prefix_bucket(longest))
-    cache = self._new_cache(len(scheduler.rows), sampling.max_new_tokens)
+    cache = self._new_cache(len(scheduler.rows), scheduler.cache_length)
     completions = {}
     while scheduler.busy:
       prefixes = self._fill(params, prefixes, scheduler.admit())
       if (kept := scheduler.shrink()) is not None:
         cache = self._keep_rows(cache, kept)
+      if scheduler.grow():
+        cache = self._lengthen(cache, scheduler.cache_length)
       cache, *results = self._decode(sampling, params, prefixes, cache, scheduler.inputs())
       drawn, taken = jax.device_get(results)
       for place, row in enumerate(scheduler.rows):
@@ -105,6 +108,10 @@ class Sampler:
   ) -> tuple[Cache, Drawn, jax.Array]:
     cache, drawn, taken = steps.decode(self._decoder, sampling, params, prefixes, cache, rows)
     return self._pin(cache), drawn, taken
+
+  def _lengthen_program(self, cache: Cache, length: int) -> Cache:
+    room = [(0, 0)] * 3 + [(0, length - cache.keys.shape[3]), (0, 0)]
+    return self._pin(Cache(*(jnp.pad(x, room) for x in cache)))
 
   def _new_cache(self, count: int, length: int) -> Cache:
     arch = self._decoder.arch

@@ -17,6 +17,9 @@ STEPS = 16
 # Below this, a step's time is that of reading the weights.
 _FEWEST_ROWS = 4
 
+# Each length is another program to compile, and below this one attention costs little.
+_SHORTEST_CACHE = 256
+
 
 class Scheduler:
   """Fills a free row with the next request, and shrinks the batch once none is waiting.
@@ -24,6 +27,7 @@ class Scheduler:
   Attributes:
     rows: The decode batch. None marks a free row.
     slots: How many prompts can be held at once.
+    cache_length: How many response tokens each row has room for.
   """
 
   def __init__(
@@ -46,6 +50,7 @@ class Scheduler:
     groups = sum(rank == 0 for rank, _ in self._waiting)
     self.slots = min(groups, len(self.rows) + 1, 2 * -(-len(self.rows) // self._width))
     self._open_slot = 0
+    self.cache_length = min(_SHORTEST_CACHE, sampling.max_new_tokens)
 
   @property
   def busy(self) -> bool:
@@ -79,6 +84,15 @@ class Scheduler:
     kept = np.argsort([row is None for row in self.rows], kind="stable")[:size]
     self.rows = [self.rows[place] for place in kept]
     return kept.astype(np.int32)
+
+  def grow(self) -> bool:
+    """Doubles the cache's length if a row could outgrow it, and returns whether it did."""
+    limit = self._sampling.max_new_tokens
+    needed = min(max(len(row.tokens) for row in self.rows if row) + STEPS, limit)
+    if needed <= self.cache_length:
+      return False
+    self.cache_length = min(2 * self.cache_length, limit)
+    return True
 
   def inputs(self) -> RowInputs:
     """Describes the batch to the device."""

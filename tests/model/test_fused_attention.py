@@ -1,4 +1,4 @@
-"""The kernels' own code runs here in stand-in modes: splash interpreted, and cuDNN's call by XLA."""
+"""The kernels run here in stand-in modes: splash interpreted, and cuDNN's call by XLA."""
 
 import functools
 from types import SimpleNamespace

@@ -23,7 +23,7 @@ def test_four_iterations_bring_every_entry_of_the_defect_below_1e_13(monkeypatch
   # The fifth iteration above is for the spectral norm, which is still 6e-13 here.
   monkeypatch.setattr(retraction, "_TOLERANCE_ULPS", 1e5)
   with jax.enable_x64():
-    frame, report = retraction._retract_one(FRAME + 1e-2 * SIGNS)
+    frame, report = retraction._retract_together(FRAME + 1e-2 * SIGNS)
     assert report.iterations == 4
     np.testing.assert_allclose(frame.T @ frame, np.eye(64), rtol=0, atol=1e-13)
 

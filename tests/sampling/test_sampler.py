@@ -51,6 +51,11 @@ def test_logprobs_entropies_and_hidden_states_are_those_of_the_plain_model():
     assert np.ptp(np.asarray(rebuilt - expected), axis=-1).max() < 1e-4
 
 
+def test_the_cache_grows_with_the_longest_response():
+  run, request = shared_run(), Request((1, 2, 3), (0,))
+  assert_is_the_models_own(run, request, run.generate([request], SamplingParams(290))[0], 1.0)
+
+
 def test_a_prompt_of_several_attention_blocks():
   run, request = shared_run(), Request(tuple(range(200)), (0,))
   assert_is_the_models_own(run, request, run.generate([request], SamplingParams(5))[0], 1.0)

@@ -50,3 +50,13 @@ def test_a_prompt_is_computed_once_and_work_follows_the_tokens(max_rows):
   prefills, work = simulate([i // 8 for i in range(256)], lengths, max_rows)
   assert prefills == 32
   assert work < 1.6 * lengths.sum() < 256 * lengths.max() / 3
+
+
+def test_the_cache_is_as_long_as_the_responses_need_and_not_their_limit():
+  scheduler = Scheduler([Request((1,), (0,))], SamplingParams(900), 4, 1)
+  scheduler.admit()
+  lengths = []
+  for written in (0, 240, 241, 496, 497, 899):
+    scheduler.rows[0].tokens = [1] * written
+    lengths.append((scheduler.grow(), scheduler.cache_length))
+  assert lengths == [(0, 256), (0, 256), (1, 512), (0, 512), (1, 900), (0, 900)]
