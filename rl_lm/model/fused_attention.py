@@ -95,7 +95,9 @@ def fused_attention(kernel: Kernel, mesh: Mesh, layout: Layout, chunk: int = _CH
     heads = meshes.sharding(mesh, k.shape, [meshes.ROWS, None, "tensor"]).spec
     specs = heads, heads, heads, jax.P(heads[0]), jax.P()
     sharded = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)
-    return checkpoint_name(sharded(q, k, v, layout, jnp.asarray(layer.window)), KEPT), cache
+    # Tied to the layer, or JAX would lift the masks out of the loop over layers and keep them all.
+    places = jax.lax.optimization_barrier((layout, layer.window))
+    return checkpoint_name(sharded(q, k, v, *places), KEPT), cache
 
   return attend
 

@@ -1,6 +1,8 @@
 """The kernels run here in stand-in modes: splash interpreted, and cuDNN's call by XLA."""
 
 import functools
+import math
+import re
 from types import SimpleNamespace
 
 import jax
@@ -12,7 +14,6 @@ from rl_lm.data.packing import pack
 from rl_lm.mesh import make_mesh
 from rl_lm.model.architecture import NO_WINDOW
 from rl_lm.model.attention import packed_attention, plain_attention
-from rl_lm.model.decoder import Layer
 from rl_lm.model.fused_attention import attention_for, cudnn_kernel, fused_attention, splash_kernel
 from rl_lm.types import Layout
 from tests.helpers import episode, random_params, relative_error, tiny_decoder
@@ -65,28 +66,37 @@ def test_the_decoder_has_the_plain_gradient_through_splash():
   assert relative_error(gradient(fused), gradient(plain_attention)) < 1e-5
 
 
-def lowered_gradient(kernel, length, platform, dtype=jnp.bfloat16):
-  def total(qkv, layout):
-    return fused_attention(kernel, make_mesh(), layout)(*qkv, Layer(0, NO_WINDOW), None)[0].sum()
+def lowered_gradient(attention, length, platform):
+  decoder = tiny_decoder(jnp.bfloat16, head_dim=64)
+
+  def total(params, ids, layout):
+    return decoder.forward(params, ids, layout.position, attention(layout)).hidden.sum()
 
   ids = jax.ShapeDtypeStruct((1, length), jnp.int32)
-  qkv = [jax.ShapeDtypeStruct((1, length, heads, 64), dtype) for heads in (4, 2, 2)]
-  traced = jax.jit(jax.value_and_grad(total)).trace(qkv, Layout(ids, ids, ids))
-  return traced.lower(lowering_platforms=(platform,))
+  traced = jax.jit(jax.grad(total)).trace(decoder.abstract_params(), ids, Layout(ids, ids, ids))
+  return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-def test_memory_is_linear_in_length():
-  short, long = (
-    lowered_gradient(CUDNN, length, "cpu").compile().memory_analysis().temp_size_in_bytes
-    for length in (4096, 40_960)
-  )
-  assert long <= 10 * short
-
-
-def test_the_real_kernels_accept_these_shapes(monkeypatch):
-  assert "tpu_custom_call" in lowered_gradient(splash_kernel, 1280, "tpu").as_text()
+@pytest.mark.parametrize(
+  ("kernel", "platform", "call"),
+  [
+    (splash_kernel, "tpu", "tpu_custom_call"),
+    (cudnn_kernel, "cuda", "cudnn$fmha"),
+    (None, "cpu", ""),
+  ],
+)
+def test_each_backends_program_has_no_array_that_grows_as_the_square(
+  kernel, platform, call, monkeypatch
+):
   monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
-  assert "cudnn$fmha" in lowered_gradient(cudnn_kernel, 1280, "cuda").as_text()
+  attention = (
+    functools.partial(fused_attention, kernel, make_mesh()) if kernel else packed_attention
+  )
+  length = 131_072
+  program = lowered_gradient(attention, length, platform)
+  assert call in program
+  shapes = set(re.findall(r"tensor<([\dx]+)x[a-z]", program))
+  assert max(math.prod(map(int, shape.split("x"))) for shape in shapes) <= 2048 * length
 
 
 @pytest.mark.parametrize(
