@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_lm.data.files import Row
+from rl_lm.data.rows import Row
 from rl_lm.errors import UserError, suggest
 
 PREFIX = "tfds:"

@@ -1,5 +1,7 @@
+import datetime
 import json
 import re
+import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,7 +20,7 @@ def read(tmp_path):
   def write_and_read(*rows, name="d.jsonl", **options):
     lines = [row if isinstance(row, str) else json.dumps(row) for row in rows]
     (tmp_path / name).write_text("\n".join(lines))
-    return read_examples(tmp_path / name, **options)
+    return list(read_examples(tmp_path / name, **options))
 
   return write_and_read
 
@@ -49,6 +51,9 @@ def test_csv_answers_stay_text(read):
     ({"problem": "p", "solution": "worked", "answer": "a"}, {}),
     ({"question": "other", "prompt": "p", "target": "a"}, {}),
     ({"quiz": "p", "solution": [True], "solution_text": "a"}, {}),
+    ({" Question": "p", "Final Answer": "a"}, {}),
+    ({"question": {"problem": "p", "ground_truth_answer": "a"}}, {}),
+    ({"My Text": "p", "GOLD": "a"}, {"prompt_field": "my text", "answer_field": "gold"}),
     ({"prompt": "p", "reward_model.ground_truth": "a"}, {}),
     ({**GOOD, "x": {"y": {"z": "p"}}, "w": "a"}, {"prompt_field": "x.y.z", "answer_field": "w"}),
   ],
@@ -92,9 +97,13 @@ def test_a_chat_may_hold_tool_calls(read):
     ({**GOOD, "prompt": 7}, "the prompt 'prompt' is 7. Set data.prompt_field"),
     ({**GOOD, "prompt": [USER, "hi"]}, "message 2 of 'prompt' is 'hi'. Write each message as"),
     ({**GOOD, "prompt": [{"role": "user"}]}, "message 1 of 'prompt' is {'role': 'user'}"),
-    ({**GOOD, "prompt": [{**USER, "role": "User"}]}, "message 1 of 'prompt' has the role 'User'"),
+    ({**GOOD, "prompt": [{**USER, "role": "usr"}]}, "message 1 of 'prompt' has the role 'usr'"),
     ({**GOOD, "prompt": [{**USER, "content": ""}]}, "the prompt 'prompt' has no user text"),
     ({**GOOD, "prompt": [USER, {**USER, "role": "assistant"}]}, "the prompt 'prompt' ends with"),
+    ({**GOOD, "prompt": "cut \ud83d"}, "'prompt' holds '\\ud83d', which is half of a character"),
+    ({**GOOD, "prompt": "[{'role': 'user', 'con"}, "the prompt 'prompt' starts like chat"),
+    ({**GOOD, "prompt": [{**USER, "content": [{"type": "image"}]}]}, "message 1 of 'prompt' is"),
+    ({**GOOD, "answer": "#REF!"}, "the answer 'answer' is the spreadsheet error #REF!"),
     ({"prompt": "x"}, "the answer 'answer' is missing or empty"),
     ({**GOOD, "answer": ""}, "the answer 'answer' is missing or empty"),
     ({**GOOD, "answer": float("nan")}, "the answer 'answer' is missing or empty"),
@@ -113,6 +122,7 @@ def test_a_bad_row_is_reported_with_its_line(read, row, message):
     ({"prompt": "x", "m": {"gt": 1}}, {}, "data.answer_field to one of: 'prompt', 'm', 'm.gt'."),
     (GOOD, {"prompt_field": "prompt.text"}, "d.jsonl:1: there is no column 'prompt.text'"),
     (GOOD, {"answer_field": "gold", "require_answer": False}, "there is no column 'gold'"),
+    (GOOD, {"prompt_field": "{promt}?"}, "no column 'promt'. Did you mean 'prompt'?"),
     ({**GOOD, "answer": {"text": "2"}}, {}, "a dotted name reaches a nested field"),
   ],
 )
@@ -127,3 +137,60 @@ def test_a_missing_column_lists_the_ones_there_are(read, row, options, message):
 def test_an_empty_data_set(read, name, text):
   with pytest.raises(UserError, match=f"{name} has no rows"):
     read(text, name=name)
+
+
+@pytest.mark.parametrize(
+  "prompt",
+  [
+    json.dumps([USER]),
+    repr([{**USER, "role": "User"}]),
+    [{**USER, "content": [{"type": "text", "text": "1+1?"}]}],
+  ],
+)
+def test_other_spellings_of_a_chat(read, prompt):
+  assert read({**GOOD, "prompt": prompt})[0].prompt == [USER]
+
+
+def test_a_template_joins_columns_that_would_be_left_out(read, caplog):
+  row = {"question": "Why?", "context": ["A", "B"], "options": {"A": "x", "B": 2}, "answer": "x"}
+  assert read(row)[0].prompt == "Why?"
+  assert "data.prompt_field='{question} {context} {options}'" in caplog.text
+  template = "{Context}\n{question}\n{options}\nUse \\boxed{}."
+  assert read(row, prompt_field=template)[0].prompt == "A\nB\nWhy?\nA. x\nB. 2\nUse \\boxed{}."
+
+
+def test_two_answer_columns_are_reported_only_if_they_differ(read, caplog):
+  read({**GOOD, "target": 2, "solution": "One more than 1 is 2."})
+  assert not caplog.text
+  read({**GOOD, "target": 3})
+  assert "taken from 'answer', but 'target' differs" in caplog.text
+
+
+def test_a_decimal_comma_is_not_guessed_at(read, caplog):
+  lines = ("question;answer", "x;1,000", "y;1, 5", "z;1.5")
+  assert [example.answer for example in read(*lines, name="d.csv")] == ["1,000", "1, 5", "1.5"]
+  assert "d.csv:2: in answers such as '1,000'" in caplog.text
+  for answer in ("12,5", "0,125", "1.000,5", "1 000,50"):
+    with pytest.raises(UserError, match=f"d.csv:5: the answer '{answer}' may have a decimal comma"):
+      read(*lines, f"w;{answer}", name="d.csv")
+
+
+def test_numbers_inside_a_wrapper_are_kept_as_typed(read):
+  assert read('{"data": [{"prompt": "x", "answer": 1.50}]}')[0].answer == "1.50"
+
+
+def test_parquet_values_that_json_lacks(tmp_path):
+  row = {**GOOD, "day": datetime.date(2024, 2, 29), "image": b"\xff"}
+  pq.write_table(pa.Table.from_pylist([row]), tmp_path / "d.parquet")
+  assert read_examples(tmp_path / "d.parquet")[0].fields == row
+
+
+def test_examples_take_little_more_memory_than_their_file(tmp_path):
+  path = tmp_path / "d.jsonl"
+  rows = ({"prompt": [{**USER, "content": f"{n}+1?"}], "answer": n + 1} for n in range(3000))
+  path.write_text("\n".join(map(json.dumps, rows)))
+  tracemalloc.start()
+  examples = read_examples(path)
+  held = tracemalloc.get_traced_memory()[0]
+  tracemalloc.stop()
+  assert examples[-1].answer == "3000" and held < 3 * path.stat().st_size
