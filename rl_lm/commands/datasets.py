@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 
@@ -11,8 +11,9 @@ from ml_collections import ConfigDict
 
 from rl_lm import tasks
 from rl_lm.data import read_examples
+from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
-from rl_lm.rollout.prompts import PromptEncoder
+from rl_lm.rollout.fitting import fitting as fitting
 from rl_lm.types import Example
 
 Sets = Mapping[str, Sequence[Example]]
@@ -20,15 +21,15 @@ Sets = Mapping[str, Sequence[Example]]
 
 def read_source(
   config: ConfigDict, source: str, split: str, need_answer: bool, answer_field: str = ""
-) -> list[Example]:
-  """Reads a file, `tfds:NAME/SPLIT` or `task:NAME`. `split` says which part of a task."""
+) -> Examples:
+  """Reads files, `tfds:NAME/SPLIT` or `task:NAME`. `split` says which part of a task."""
   data = config.data
   if source.startswith("task:"):
     if answer_field:
       raise UserError(f"{source} has only its answers to learn. Unset supervised.target_field.")
     count = data.task.train_examples if split == "train" else data.task.eval_examples
     name, _, named_split = source.removeprefix("task:").partition("/")
-    return tasks.generate(name, named_split or split, count, levels=data.task.levels)
+    return Examples(tasks.generate(name, named_split or split, count, levels=data.task.levels))
   return read_examples(
     source,
     prompt_field=data.prompt_field,
@@ -41,7 +42,9 @@ def read_sets(config: ConfigDict, sources: str, split: str, need_answer: bool) -
   """Reads `SOURCE`, which takes the name of the split, or `name=SOURCE,name=SOURCE`."""
   sets: dict[str, list[Example]] = {}
   for entry in filter(None, re.split(r",\s*(?=[\w-]+=)", sources)):
-    named = re.fullmatch(r"([\w-]+)=(.*)", entry)
+    # A partitioned data set has folders such as split=test.
+    is_path = os.path.exists(entry.partition("/")[0])
+    named = None if is_path else re.fullmatch(r"([\w-]+)=(.*)", entry)
     name, source = named.groups() if named else (split, entry)
     if name in sets:
       raise UserError(f"Two sets are named {name!r} in {sources!r}. Give each its own name.")
@@ -51,8 +54,10 @@ def read_sets(config: ConfigDict, sources: str, split: str, need_answer: bool) -
 
 def keep_apart(train: Sequence[Example], validation: Sets, test: Sets) -> Sets:
   """Returns the validation sets without test prompts, and warns of any that are trained on."""
-  trained = {_key(example) for example in train}
-  for name, examples in (*validation.items(), *test.items()):
+  sets = (*validation.items(), *test.items())
+  held_out = {_key(example) for _, examples in sets for example in examples}
+  trained = held_out and held_out.intersection(map(_key, train))
+  for name, examples in sets:
     if seen := sum(_key(example) in trained for example in examples):
       logging.warning(
         "%d of the %d prompts of %r are also in data.train.", seen, len(examples), name
@@ -67,25 +72,6 @@ def keep_apart(train: Sequence[Example], validation: Sets, test: Sets) -> Sets:
   return apart
 
 
-def fitting(
-  name: str, examples: Sequence[Example], encode: PromptEncoder, limit: int
-) -> list[Example]:
-  """Drops and counts the prompts over `limit` tokens. Cutting one would break its template."""
-  kept = [example for example in examples if 0 < len(encode(example)) <= limit]
-  if examples and not kept:
-    shortest = min(len(encode(example)) for example in examples)
-    raise UserError(
-      f"Every prompt of {name} is longer than rollout.max_prompt_tokens ({limit}); the shortest "
-      f"has {shortest} tokens. Raise the limit."
-    )
-  if dropped := len(examples) - len(kept):
-    logging.warning(
-      "Dropped %d of the %d prompts of %s: longer than rollout.max_prompt_tokens (%d).",
-      *(dropped, len(examples), name, limit),
-    )
-  return kept
-
-
 def fingerprint(*sets: Sequence[Example]) -> str:
   """Sums up the sets' contents, so that a resume can tell that they changed."""
   digest = hashlib.sha256()
@@ -95,4 +81,6 @@ def fingerprint(*sets: Sequence[Example]) -> str:
 
 
 def _key(example: Example) -> str:
-  return example.prompt if isinstance(example.prompt, str) else json.dumps(example.prompt)
+  if isinstance(example.prompt, str):
+    return example.prompt
+  return "\n".join([message.get("content", "") for message in example.prompt])

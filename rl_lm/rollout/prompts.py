@@ -1,10 +1,15 @@
 """Turns an example into the token ids that the model reads."""
 
 import dataclasses
+import re
+
+from absl import logging
 
 from rl_lm.errors import UserError
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.types import Example, Messages
+
+_ROLE_MARKER = re.compile(r"<\|(?:im_start|start_header_id|user)\|>|\[INST\]|<start_of_turn>")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +34,21 @@ class PromptEncoder:
     except Exception as error:  # A chat template may raise anything at a chat it dislikes.
       raise UserError(f"{example.id}: cannot encode the prompt: {error}") from error
 
+  def warn_of_misfit(self, example: Example) -> None:
+    """Warns if the prompt is a chat that the model has no template for, or has one's marks."""
+    is_chat, has_template = not isinstance(example.prompt, str), self.tokenizer.has_chat_template
+    if is_chat and not has_template:
+      logging.warning(
+        "%s is a chat, but the model has no chat template. Messages are joined as plain text.",
+        example.id,
+      )
+    elif has_template and (is_chat or self.chat) and _ROLE_MARKER.search(str(example.prompt)):
+      logging.warning(
+        "%s has been through a chat template, and will go through another. Set data.prompt_field "
+        "to the bare question%s.",
+        *(example.id, "" if is_chat else ", or data.chat=False"),
+      )
+
   def _worded(self, prompt: str | Messages) -> str | Messages:
     if isinstance(prompt, str):
       if not (self.chat and self.tokenizer.has_chat_template):
@@ -39,4 +59,6 @@ class PromptEncoder:
       asked[-1]["content"] += f"\n\n{self.instruction}"
     if self.system_prompt and messages[0]["role"] != "system":
       messages.insert(0, {"role": "system", "content": self.system_prompt})
+    if not self.tokenizer.has_chat_template:
+      return "\n\n".join(filter(None, (message.get("content") for message in messages)))
     return messages
