@@ -1,10 +1,12 @@
 """Checkers compare an answer with the gold one: right, wrong, or None for unreadable."""
 
+import unicodedata
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from rl_lm.errors import UserError
-from rl_lm.rewards.maths import check_math, gold_answer, plain_integer
+from rl_lm.rewards.maths import check_math, gold_answer
+from rl_lm.rewards.notation import plain_integer
 
 Checker: TypeAlias = Callable[[str, str], bool | None]
 
@@ -12,8 +14,9 @@ _APOSTROPHES = str.maketrans(dict.fromkeys("\u2018\u2019\u02bc\u00b4`", "'"))
 
 
 def fold(text: str) -> str:
-  """Removes differences of case, spacing, apostrophe style and a final full stop."""
-  return " ".join(text.translate(_APOSTROPHES).casefold().split()).removesuffix(".").rstrip()
+  """Removes differences of case, spacing, apostrophe style, composition and a final full stop."""
+  text = unicodedata.normalize("NFC", text.translate(_APOSTROPHES).casefold())
+  return " ".join(text.split()).removesuffix(".").rstrip()
 
 
 def check_integer(answer: str, gold: str) -> bool | None:

@@ -5,30 +5,26 @@ to math-verify, behind a deadline.
 """
 
 import atexit
-import decimal
 import re
 
 from rl_lm.errors import UserError
+from rl_lm.rewards.notation import plain_integer, plain_number, usual_notation
 from rl_lm.rewards.verifier import Verifier
 
-_INTEGER = re.compile(r"([-+]?)([0-9]+|[1-9][0-9]{0,2}(?:,[0-9]{3})+)\.?")
 # GSM8K's two conventions. Only a number may follow, since "#### " also starts Markdown headings.
 _NUMBER_LINE = re.compile(r"(?:####|^A:)[ \t]*+\$?(-?[0-9][0-9,./]*+)[ \t\r]*+$", re.MULTILINE)
+_LATEX_LINE = re.compile(r"####[ \t]*+(-?\\[^\n#]*+)\s*+\Z")
 _GOLD_LINE = re.compile(r"####|^A:")
-_FLOAT_WITH_EXPONENT = re.compile(r"-?[0-9](?:\.[0-9]+)?e[-+][0-9]{2,3}")
 _BOX_TOKEN = re.compile(r"\\boxed\s*+\{|\\.|[{}]")
+_ESCAPE = re.compile(r"\\.")
+# JSON reads "\frac" and "\boxed", typed with one backslash, as control characters.
+_EATEN_BACKSLASH = re.compile(r"\frac|\x08oxed|\x08egin")
+_IN_A_BASE = re.compile(r"(?:\\boxed\{)?-?[0-9]+_\{?([0-9]+)\}*")
+_CHOICE = re.compile(r"(?:\\text(?:bf)?\{)?\(?([A-J])\)?\}?")
+_STATED_CHOICE = re.compile(r"[Aa]nswer(?: is|:)[\s:*]*+\(?([A-J])\)?[\s*.]*+\Z")
 
 _VERIFIER = Verifier()
 atexit.register(_VERIFIER.close)
-
-
-def plain_integer(text: str) -> str | None:
-  """Returns the usual spelling of `025`, `+7` or `1,000`, or None if `text` is anything else."""
-  match = _INTEGER.fullmatch(text.strip())
-  if not match:
-    return None
-  digits = match[2].replace(",", "").lstrip("0")  # Kept as text: int() refuses 4,301 digits.
-  return match[1].strip("+") + digits if digits else "0"
 
 
 def _boxes(text: str) -> list[str]:
@@ -51,33 +47,49 @@ def marked_answer(text: str) -> str | None:
   if lines and lines[-1].start() > text.rfind(r"\boxed"):
     return lines[-1][1]
   boxes = set(_boxes(text))
+  if not boxes and (line := _LATEX_LINE.search(text)):
+    boxes = {line[1].strip()}
   if len(boxes) > 1:
     return text  # math-verify reads these as a set, so boxing several guesses does not pay.
   if not boxes:
     return None
   box = boxes.pop()
-  return plain_integer(box) or rf"\boxed{{{box}}}"
+  return plain_number(box) or rf"\boxed{{{box}}}"
 
 
 def gold_answer(gold: str | float) -> str:
   """Returns the final answer of a worked solution, or a bare answer as it is."""
-  text = "" if gold is None else str(gold).strip()
+  typed = "" if gold is None else str(gold)
+  text = usual_notation(typed).strip()
   _, *marked = _GOLD_LINE.split(text.rpartition("\n")[2])
   answer = marked_answer(text) or (marked[-1].strip() if marked else text)
-  if answer.lower() in ("", "nan"):  # Tables write a missing value as NaN.
-    raise UserError("The gold answer is empty. Check data.answer_field and the row.")
-  if _FLOAT_WITH_EXPONENT.fullmatch(answer):
-    answer = f"{decimal.Decimal(answer):f}"  # In LaTeX, Python's 1e-05 is e minus 5.
-  return plain_integer(answer) or answer
+  if not answer.endswith(r"\right."):
+    answer = answer.removesuffix(".").rstrip()
+  if answer.lower() in ("", "nan", "n/a", "null"):  # How tables write a missing value.
+    raise UserError(
+      f"The gold answer is missing ({typed!r:.80}). Check data.answer_field and the row."
+    )
+  unescaped = _ESCAPE.sub("", answer)
+  if unescaped.count("{") != unescaped.count("}") or _EATEN_BACKSLASH.match(typed):
+    raise UserError(
+      f"The gold answer {typed[:80]!r} has lost a brace or a backslash. Mend the row."
+    )
+  return plain_number(answer) or answer
 
 
 def check_math(answer: str, gold: str) -> bool | None:
   """Like `math_correct`, but returns None if `answer` holds no mathematics at all."""
-  gold = gold_answer(gold)
-  answer = marked_answer(answer) or answer
-  integer = plain_integer(answer)
-  if integer and plain_integer(gold):
-    return integer == gold
+  gold, answer = gold_answer(gold), usual_notation(answer).strip()
+  answer = marked_answer(answer) or plain_number(answer) or answer
+  if (integer := plain_integer(answer)) and plain_integer(gold):
+    return integer == plain_integer(gold)
+  # math-verify ignores a number's base, and finds no letter or word outside a formula.
+  if len({match[1] for text in (answer, gold) if (match := _IN_A_BASE.fullmatch(text))}) > 1:
+    return False
+  if (choice := _CHOICE.fullmatch(gold)) and (stated := _STATED_CHOICE.search(answer)):
+    return stated[1] == choice[1]
+  if len(gold) > 1 and gold.isalpha() and answer.casefold() == gold.casefold():
+    return True
   return _VERIFIER.verify(integer or answer, gold)
 
 

@@ -16,6 +16,7 @@ import sys
 from typing import Any
 
 _MEMORY_BYTES = 2 << 30
+_NOISE = 1e-100  # What SymPy may leave of an expression that is exactly 0.
 
 _DELIMITER = re.compile(r"(?<!\\)\$|(?<!\\)\\[(\[]|\\boxed")
 _LATEX_TEXT = re.compile(r"\\(?:text[a-z]*|mbox|mathrm)\s*\{[^{}]*\}")
@@ -34,7 +35,7 @@ def _parse(text: str) -> list[Any]:
   """Returns math-verify's readings of a bare expression, or of the answer that prose ends on."""
   import math_verify
 
-  text = _NEGATIVE_PRICE.sub("-", _EMPHASIS.sub("", text).replace("\u2212", "-")).strip()
+  text = _NEGATIVE_PRICE.sub("-", _EMPHASIS.sub("", text)).strip()
   has_words = len(text.split()) > 1 and _WORD.search(_LATEX_TEXT.sub("", text))
   several_lines = "\n" in text and not text.startswith(r"\begin")
   if not _DELIMITER.search(text):
@@ -50,9 +51,19 @@ def _parse_gold(gold: str) -> list[Any]:
   readings = _parse(gold)
   if any(not isinstance(reading, str) for reading in readings):
     return readings
-  # Notation that SymPy lacks is compared as text, unless it is plainly damaged.
-  intact = gold.count("{") == gold.count("}") and any(c.isalnum() for c in gold)
-  return readings if intact else []
+  return readings if any(c.isalnum() for c in gold) else []  # What SymPy lacks is compared as text.
+
+
+def _small_and_apart(*values: Any) -> bool:
+  """math-verify compares to six decimal places, so to it all tiny numbers are equal."""
+  if not all(getattr(value, "is_number", False) for value in values):
+    return False
+  try:
+    first, second = (value.doit().evalf() for value in values)
+    largest = max(abs(first), abs(second))
+    return bool(largest < 0.01 and abs(first - second) > max(largest / 1e4, _NOISE))
+  except (TypeError, ValueError, ArithmeticError):  # It has no value, or none that can be ordered.
+    return False
 
 
 def _verdict(answer: str, gold: str) -> bool | None:
@@ -61,7 +72,9 @@ def _verdict(answer: str, gold: str) -> bool | None:
   readings = _parse(answer)
   if not readings:
     return None
-  return bool(math_verify.verify(_parse_gold(gold), readings, timeout_seconds=None))
+  expected = _parse_gold(gold)
+  equal = math_verify.verify(expected, readings, timeout_seconds=None)
+  return bool(equal) and not _small_and_apart(expected[0], readings[0])
 
 
 def main() -> None:

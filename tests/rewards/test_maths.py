@@ -46,6 +46,20 @@ def test_reads_ordinary_endings(ending):
     ("1e-05", "0.00001", "5"),
     ("(1, 2)", r"\boxed{\left(1,2\right)}", r"\boxed{(2, 1)}"),
     ("18", r"\boxed{18}, so \boxed{18}", r"\boxed{17} or \boxed{18}"),
+    ("1.5E+03", "1500", "1.5"),
+    (r"1.6\times10^{-19}", r"\boxed{1.6e-19}", r"\boxed{3.2\times10^{-19}}"),
+    (".0000672", r"\boxed{6.72\times10^{-5}}", "0.0000673"),
+    (r"\frac{1}{2^{99}}", "2^{-99}", r"\frac{1}{2^{98}}"),
+    ("0", r"\sqrt{2}+\sqrt{3}-\sqrt{5+2\sqrt{6}}+0", "0.0000001"),
+    ("52_8", r"\boxed{52}", r"\boxed{52_{9}}"),
+    (r"-\frac{5}{3}.", r"It is $-\frac53$.", r"\frac53"),
+    (r"\text{(B)}", "Of the 4, the answer is (B).", "Not B. The answer is C."),
+    ("true", "True", "False"),
+    ("\u20137", "-7", "7"),
+    ("€1\u00a0000.5", r"\boxed{1\,000.50}", "1"),
+    ("2√3", r"\sqrt{12}", "2"),
+    ("2½", r"So #### \frac{5}{2}", "1"),
+    (r"So $\boxed 5$ of the 7.", r"I put it in \boxed{}: $\fbox{5}$ of 7.", "7"),
     (18, "18", ""),
   ],
 )
@@ -54,7 +68,21 @@ def test_reads_each_form_of_gold(gold, right, wrong):
   assert math_correct(wrong, gold) is False
 
 
-@pytest.mark.parametrize("gold", ["", " ", None, "NaN", "???", r"\frac{1}{", "see the next page"])
+@pytest.mark.parametrize(
+  "gold",
+  [
+    "",
+    " .",
+    None,
+    "NaN",
+    "N/A",
+    "???",
+    r"\frac{1}{",
+    r"\left( 0, \frac{1",
+    "\frac{1}{2}",
+    "see the next page",
+  ],
+)
 def test_unreadable_gold_is_an_error(gold):
   with pytest.raises(UserError, match="gold answer"):
     math_correct("18", gold)
