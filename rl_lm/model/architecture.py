@@ -15,6 +15,12 @@ _CLASSES = {
   "qwen2": "Qwen2ForCausalLM",
   "qwen3": "Qwen3ForCausalLM",
 }
+_SIZES = (
+  *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+  *("num_attention_heads", "max_position_embeddings"),
+)
+_OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "sliding_window")
+_MOST_LAYERS, _WIDEST_HEAD = 4096, 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,31 +47,55 @@ class Architecture:
 
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
   """Reads a parsed `config.json`, refusing anything that the decoder would compute wrongly."""
-  family = _supported_family(config)
-  attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
   try:
-    width, heads = config["hidden_size"], config["num_attention_heads"]
-    head_dim = config.get("head_dim") or (128 if family == "qwen3" else width // heads)
-    return Architecture(
-      vocab_size=config["vocab_size"],
-      width=width,
-      mlp_width=config["intermediate_size"],
-      layers=config["num_hidden_layers"],
-      heads=heads,
-      kv_heads=config.get("num_key_value_heads") or heads,
-      head_dim=head_dim,
-      context_length=config["max_position_embeddings"],
-      norm_eps=config.get("rms_norm_eps", 1e-6),
-      rope=read_rope(config, head_dim),
-      windows=_windows(config, family),
-      tied_head=bool(config.get("tie_word_embeddings")),
-      qk_norm=family == "qwen3",
-      qkv_bias=attention_bias or family == "qwen2",
-      output_bias=attention_bias,
-      mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
-    )
+    family = _supported_family(config)
+    _check_sizes(config)
+    return _architecture(config, family)
+  except UserError:
+    raise
   except KeyError as error:
-    raise UserError(f"The model's config.json lacks {error}.") from None
+    raise UserError(f"The model's config.json lacks {error}. Fetch it again.") from None
+  except (TypeError, ValueError, ArithmeticError) as error:
+    raise UserError(f"The model's config.json has a bad value ({error}). Fetch it again.") from None
+
+
+def _check_sizes(config: Mapping[str, Any]) -> None:
+  for key in (*_SIZES, *filter(config.get, _OPTIONAL_SIZES)):
+    most = _MOST_LAYERS if key == "num_hidden_layers" else NO_WINDOW
+    if type(config[key]) is not int or not 1 <= config[key] <= most:
+      raise ValueError(f"{key} is {config[key]!r}, not a whole number from 1 to {most}")
+
+
+def _architecture(config: Mapping[str, Any], family: str) -> Architecture:
+  width, heads = config["hidden_size"], config["num_attention_heads"]
+  kv_heads = config.get("num_key_value_heads") or heads
+  head_dim = config.get("head_dim") or (128 if family == "qwen3" else width // heads)
+  norm_eps = float(config.get("rms_norm_eps", 1e-6))
+  if heads % kv_heads:
+    raise ValueError(f"num_key_value_heads ({kv_heads}) does not divide the {heads} heads")
+  if head_dim % 2 or not 0 < head_dim <= _WIDEST_HEAD:
+    raise ValueError(f"head_dim is {head_dim}, not an even number from 2 to {_WIDEST_HEAD}")
+  if not 0 <= norm_eps < 1:
+    raise ValueError(f"rms_norm_eps is {norm_eps}")
+  attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
+  return Architecture(
+    vocab_size=config["vocab_size"],
+    width=width,
+    mlp_width=config["intermediate_size"],
+    layers=config["num_hidden_layers"],
+    heads=heads,
+    kv_heads=kv_heads,
+    head_dim=head_dim,
+    context_length=config["max_position_embeddings"],
+    norm_eps=norm_eps,
+    rope=read_rope(config, head_dim),
+    windows=_windows(config, family),
+    tied_head=bool(config.get("tie_word_embeddings")),
+    qk_norm=family == "qwen3",
+    qkv_bias=attention_bias or family == "qwen2",
+    output_bias=attention_bias,
+    mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
+  )
 
 
 def _supported_family(config: Mapping[str, Any]) -> str:
@@ -91,5 +121,7 @@ def _windows(config: Mapping[str, Any], family: str) -> tuple[int, ...]:
   if family == "llama" or not config.get("use_sliding_window"):
     return tuple(NO_WINDOW for _ in layers)
   if kinds := config.get("layer_types"):
+    if len(kinds) != len(layers):
+      raise ValueError(f"layer_types has {len(kinds)} entries for {len(layers)} layers")
     return tuple(window if kind == "sliding_attention" else NO_WINDOW for kind in kinds)
   return tuple(window if i >= config.get("max_window_layers", 28) else NO_WINDOW for i in layers)

@@ -2,12 +2,15 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from absl import logging
+
 from rl_lm.errors import UserError
 from rl_lm.model.architecture import Architecture, read_architecture
+from rl_lm.model.hub import fetch, is_file_name, read_json
 from rl_lm.model.tokenizer import Tokenizer, byte_tokenizer
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
@@ -34,13 +37,16 @@ class ModelCard:
       hint = f" For a run's result, use {folder / 'hf'}." if (folder / "hf").is_dir() else ""
       raise UserError(f"{name} has no config.json, so it is not a Hugging Face model.{hint}")
     config, generation = read_json(folder / "config.json"), {}
-    read_architecture(config)  # Refuses an unknown one before its tokenizer can fail obscurely.
+    arch = read_architecture(config)  # Refuses an unknown one before its tokenizer fails obscurely.
+    if config.pop("auto_map", None):  # An export must not point at code that it lacks.
+      logging.warning(
+        "%s has code of its own, which is not run: it is read as a plain model.", name
+      )
     if (folder / "generation_config.json").is_file():
       generation = read_json(folder / "generation_config.json")
-    stop_ids: list[int] = []
-    for ids in (config.get("eos_token_id"), generation.get("eos_token_id")):
-      stop_ids += [ids] if isinstance(ids, int) else ids or []
-    return cls(config, generation, Tokenizer.load(folder, stop_ids))
+    tokenizer = Tokenizer.load(folder, [*_stop_ids(config), *_stop_ids(generation)])
+    _check_tokenizer(name, tokenizer, arch)
+    return cls(config, generation, tokenizer)
 
   @classmethod
   def from_scratch(cls, layers: int, width: int, heads: int) -> "ModelCard":
@@ -75,25 +81,22 @@ class ModelCard:
     self.tokenizer.backend.save_pretrained(folder)
 
 
-def fetch(name: str | Path, patterns: Sequence[str]) -> Path:
-  """Returns the folder `name`, or one with the matching files of that model on the hub."""
-  if (folder := Path(name).expanduser()).is_dir():
-    return folder
-  import huggingface_hub
+def _stop_ids(config: Mapping[str, Any]) -> list[int]:
+  given = config.get("eos_token_id")
+  ids = [i for i in (given if isinstance(given, list) else [given]) if i is not None]
+  if not all(isinstance(i, int) for i in ids):
+    raise UserError(f"The model's eos_token_id is {given!r}. Make it a token id or a list of them.")
+  return ids
 
-  try:
-    return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=list(patterns)))
-  except Exception as error:
-    cause = str(error).strip().partition("\n")[0]
+
+def _check_tokenizer(name: str | Path, tokenizer: Tokenizer, arch: Architecture) -> None:
+  if (tokens := tokenizer.backend.vocab_size) > arch.vocab_size:
     raise UserError(
-      f"The model {str(name)!r} is not a folder, and fetching it from the Hugging Face hub failed: "
-      f"{cause}\nCheck model.name and the network; a gated model needs `hf auth login`."
-    ) from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-  """Reads one of a model's JSON files."""
-  try:
-    return json.loads(path.read_bytes())
-  except ValueError as error:
-    raise UserError(f"{path} is not valid JSON: {error}") from None
+      f"The tokenizer of {name} has {tokens} tokens, but the model has {arch.vocab_size}. "
+      "Save the model's own tokenizer into its folder."
+    )
+  # Saving the tokenizer writes each template to a file of its name.
+  templates = tokenizer.backend.chat_template
+  for template in templates if isinstance(templates, dict) else ():
+    if not is_file_name(template):
+      raise UserError(f"{name} has a chat template named {template!r}, which is a path. Rename it.")

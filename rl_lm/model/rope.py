@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rl_lm.errors import choose
+from rl_lm.errors import UserError, choose
 
 
 class Rope(NamedTuple):
@@ -38,16 +38,24 @@ def read_rope(config: Mapping[str, Any], head_dim: int) -> Rope:
   """Reads a `config.json` in the layout of transformers 4 or 5."""
   settings = {
     "rope_theta": config.get("rope_theta", 10_000.0),
+    "partial_rotary_factor": config.get("partial_rotary_factor"),
     "original_max_position_embeddings": config.get("max_position_embeddings"),
     **(config.get("rope_scaling") or config.get("rope_parameters") or {}),
   }
   settings = {key: value for key, value in settings.items() if value is not None}
-  kind = settings.get("rope_type") or settings.get("type") or "default"
+  if settings.get("partial_rotary_factor", 1) != 1:
+    raise UserError("The model has a partial_rotary_factor. Choose one that rotates whole heads.")
+  for key in ("rope_theta", "factor"):
+    if not 0 < float(settings.get(key, 1)) < math.inf:
+      raise ValueError(f"RoPE's {key} is {settings[key]}")
+  kind = str(settings.get("rope_type") or settings.get("type") or "default")
   scale = choose("The RoPE type in config.json", kind, _SCALINGS)
   frequencies = float(settings["rope_theta"]) ** (-np.arange(0, head_dim, 2) / head_dim)
   slowed_share, amplitude = scale(frequencies, settings)
   frequencies *= 1 - slowed_share + slowed_share / settings.get("factor", 1.0)
-  return Rope(tuple(frequencies.tolist()), amplitude)
+  if not np.isfinite([*frequencies, float(amplitude)]).all():
+    raise ValueError("RoPE's settings give no finite rotation")
+  return Rope(tuple(frequencies.tolist()), float(amplitude))
 
 
 # Each scaling says how far each frequency goes towards being `factor` times slower, from 0 to 1.

@@ -3,15 +3,17 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
+from absl import logging
 
 from rl_lm.errors import UserError
-from rl_lm.model.card import fetch, read_json
+from rl_lm.model.hub import fetch, is_file_name, read_json
 from rl_lm.types import PyTree
 
 DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
@@ -19,34 +21,40 @@ DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _OUTER_MODULES = {"embed": "model.embed_tokens", "norm": "model.norm", "lm_head": "lm_head"}
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+
+
+class _Stored(NamedTuple):
+  """A tensor, as the header of its file describes it."""
+
+  file: Path
+  shape: tuple[int, ...]
+  dtype: str
 
 
 def load_weights(name: str | Path, abstract: PyTree) -> PyTree:
   """Loads a folder or hub id as float32, with the shapes and shardings of `abstract`."""
-  files = _files_by_tensor(fetch(name, [_SINGLE, _INDEX, "model-*.safetensors"]))
+  stored = _read_headers(name)
+  _check_headers(name, stored, abstract)
+
+  def read(tensor: str) -> np.ndarray:
+    with _open(stored[tensor].file) as file:
+      return file.get_tensor(tensor)
 
   def load(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.Array:
     weight = np.empty(leaf.shape, np.float32)
     for tensor, view in _tensors(path, weight):
-      if tensor not in files:
-        raise UserError(f"The weights of {name} lack {tensor}, which its config.json calls for.")
-      stored = _read(files[tensor], tensor)
-      if stored.shape != view.shape:
-        raise UserError(
-          f"{tensor} of {name} has shape {stored.shape}, but its config.json means {view.shape}."
-        )
-      view[...] = stored
+      view[...] = read(tensor)
+      if not np.isfinite(view).all():
+        raise UserError(f"{tensor} of {name} holds NaN or infinity. Use a sound copy of the model.")
     return jax.block_until_ready(jax.device_put(weight, leaf.sharding))
 
-  if "lm_head" not in abstract and "lm_head.weight" in files:
-    pair = (
-      _read(files[t], t) for t in ("lm_head.weight", "model.embed_tokens.weight") if t in files
+  tied = "lm_head" not in abstract
+  if tied and _HEAD in stored and not np.array_equal(read(_HEAD), read(_EMBEDDING)):
+    raise UserError(
+      f"{name} says that its head and embedding are tied, but stores a different head. "
+      "Set tie_word_embeddings to false in its config.json."
     )
-    if not np.array_equal(next(pair), next(pair, [])):
-      raise UserError(
-        f"{name} says that its head and embedding are tied, but stores a different head. "
-        "Set tie_word_embeddings to false in its config.json."
-      )
   return jax.tree.map_with_path(load, abstract)
 
 
@@ -91,15 +99,60 @@ def _tensors(path: jax.tree_util.KeyPath, leaf: np.ndarray) -> Iterator[tuple[st
     yield f"model.layers.{number}.{module}.{suffix}", layer.T
 
 
-def _files_by_tensor(folder: Path) -> dict[str, Path]:
+def _weight_files(name: str | Path) -> list[Path]:
+  folder = fetch(name, [_SINGLE, _INDEX])
   if (folder / _SINGLE).is_file():
-    with _open(folder / _SINGLE) as file:
-      return dict.fromkeys(file.keys(), folder / _SINGLE)
-  if (folder / _INDEX).is_file():
-    return {name: folder / file for name, file in read_json(folder / _INDEX)["weight_map"].items()}
-  raise UserError(
-    f"{folder} has no {_SINGLE}. Pickled .bin weights are never loaded: save them as safetensors."
-  )
+    return [folder / _SINGLE]
+  if not (folder / _INDEX).is_file():
+    raise UserError(
+      f"{name} has no {_SINGLE}. Pickled .bin weights are never loaded: save them as safetensors."
+    )
+  weight_map = read_json(folder / _INDEX).get("weight_map")
+  if not isinstance(weight_map, dict):
+    raise UserError(f"{folder / _INDEX} has no weight_map. Fetch it again.")
+  for file in weight_map.values():
+    if not (is_file_name(file) and file.endswith(".safetensors")):
+      raise UserError(
+        f"{folder / _INDEX} names {file!r}. It may name only .safetensors files in its own folder."
+      )
+  shards = sorted(set(weight_map.values()))
+  folder = fetch(name, shards)
+  return [folder / shard for shard in shards]
+
+
+def _read_headers(name: str | Path) -> dict[str, _Stored]:
+  """Opens every file, which shows whether it is whole, and reads no tensor."""
+  stored = {}
+  for path in _weight_files(name):
+    with _open(path) as file:
+      for tensor in file.keys():  # noqa: SIM118 (it is not a dict)
+        header = file.get_slice(tensor)
+        stored[tensor] = _Stored(path, tuple(header.get_shape()), header.get_dtype())
+  return stored
+
+
+def _check_headers(name: str | Path, stored: dict[str, _Stored], abstract: PyTree) -> None:
+  shapes = {
+    tensor: view.shape
+    for path, leaf in jax.tree.leaves_with_path(abstract)
+    for tensor, view in _tensors(path, np.broadcast_to(False, leaf.shape))
+  }
+  if _HEAD in stored:
+    shapes.setdefault(_HEAD, shapes[_EMBEDDING])
+  for tensor, shape in shapes.items():
+    if tensor not in stored:
+      raise UserError(f"The weights of {name} lack {tensor}, which its config.json calls for.")
+    if (found := stored[tensor]).shape != shape:
+      raise UserError(
+        f"{tensor} of {name} has shape {found.shape}, but its config.json means {shape}."
+      )
+    if found.dtype not in ("F64", "F32", "F16", "BF16"):
+      raise UserError(f"{tensor} of {name} is {found.dtype}. Use the model's unquantized version.")
+  if unused := [t for t in stored if t not in shapes and not t.endswith("inv_freq")]:
+    logging.warning(
+      "%s has %d tensors that its config.json does not call for, such as %s. They are left out.",
+      *(name, len(unused), unused[0]),
+    )
 
 
 def _open(path: Path) -> safetensors.safe_open:
@@ -107,8 +160,3 @@ def _open(path: Path) -> safetensors.safe_open:
     return safetensors.safe_open(path, framework="numpy")
   except (safetensors.SafetensorError, OSError) as error:
     raise UserError(f"{path} is missing or damaged ({error}). Fetch it again.") from None
-
-
-def _read(path: Path, tensor: str) -> np.ndarray:
-  with _open(path) as file:
-    return file.get_tensor(tensor)

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import jax
@@ -22,6 +23,11 @@ from tests.helpers import tiny_card, tiny_decoder, tiny_run
     ({"rope_scaling": {"type": "longrope"}}, "longrope"),
     ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
     ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
+    ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+    ({"num_key_value_heads": 3}, "num_key_value_heads"),
+    ({"hidden_size": "32"}, "hidden_size is '32'"),
+    ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
+    ({"rope_theta": 0}, "rope_theta"),
     ({"hidden_act": "gelu"}, "gelu"),
     ({"quantization_config": {"bits": 4}}, "quantized"),
   ],
@@ -29,6 +35,20 @@ from tests.helpers import tiny_card, tiny_decoder, tiny_run
 def test_what_the_decoder_cannot_compute_is_refused_by_name(change, named):
   with pytest.raises(UserError, match=named):
     read_architecture({**tiny_card().config, **change})
+
+
+@pytest.mark.parametrize(
+  "junk", [None, "x", -1, 0, 1.5, float("nan"), 10**400, [1], {"a": 1}, True]
+)
+def test_junk_in_any_key_is_refused_or_harmless(junk):
+  yarn = {"type": "yarn", "factor": 4, "beta_fast": 32, "attention_factor": 1}
+  sound = {**tiny_card().config, "head_dim": 8, "rms_norm_eps": 1e-5, "rope_scaling": yarn}
+  changes = [{key: junk} for key in sound] + [{"rope_scaling": {**yarn, k: junk}} for k in yarn]
+  for change in changes:
+    with contextlib.suppress(UserError):
+      arch = read_architecture({**sound, **change})
+      assert (arch.layers, arch.head_dim) == (2, 8)
+      assert np.isfinite([*arch.rope.frequencies, arch.rope.amplitude, arch.norm_eps]).all()
 
 
 def test_stop_ids_come_from_the_tokenizer_and_both_model_files(tmp_path):
@@ -61,6 +81,16 @@ def test_weights_that_do_not_fit_are_named(tmp_path):
   safetensors.numpy.save_file({**tensors, "lm_head.weight": head}, file)
   with pytest.raises(UserError, match="stores a different head"):
     load_weights(tmp_path, run.abstract_params)
+  for norm, named in ((np.ones(32, np.int8), "is I8"), (np.full(32, np.nan), "holds NaN")):
+    safetensors.numpy.save_file({**tensors, "model.norm.weight": norm}, file)
+    with pytest.raises(UserError, match=rf"model\.norm\.weight .* {named}"):
+      load_weights(tmp_path, run.abstract_params)
   file.write_bytes(file.read_bytes()[:-100])
   with pytest.raises(UserError, match="damaged"):
     load_weights(tmp_path, run.abstract_params)
+
+
+def test_tensors_that_the_config_leaves_out_are_reported(tmp_path, caplog):
+  save_weights(tmp_path, tiny_run().params["policy"])
+  load_weights(tmp_path, tiny_run(tiny_decoder(num_hidden_layers=1)).abstract_params)
+  assert "9 tensors that its config.json does not call for, such as model.layers.1" in caplog.text
