@@ -108,15 +108,10 @@ class Wanted:
       if not names:
         raise table.no_column("answer", "no column has a usual name for answers")
       return names[0]
-    chosen = usable[0]
-    for rival in table.present([*_FINAL_ANSWERS, "target"]):
-      pairs = zip(table.values(chosen), table.values(rival), strict=True)
-      if rival in usable and any(str(ours) != str(theirs) for ours, theirs in pairs):
-        logging.warning(
-          "%s: the answers are taken from %r, but %r differs. Set data.answer_field to choose.",
-          *(table.source, chosen, rival),
-        )
-    return chosen
+    if self.require_answer:
+      for rival in table.present([*_FINAL_ANSWERS, "target"]):
+        table.check_agreement(usable[0], rival)
+    return usable[0]
 
 
 class _Table:
@@ -140,6 +135,16 @@ class _Table:
       for name in (n if n in self._columns else spelled.get(_fold(n), n) for n in names)
       if any(get(row.fields, name, _ABSENT) is not _ABSENT for row in self._rows)
     ]
+
+  def check_agreement(self, name: str, rival: str) -> None:
+    """Refuses to choose between two answers, one of which may be a model's own attempt."""
+    for row, *pair in zip(self._rows, self.values(name), self.values(rival), strict=True):
+      shorter, longer = sorted((str(value).strip() for value in pair), key=len)
+      if all(map(is_scalar, pair)) and shorter not in longer:  # A solution holds its answer.
+        raise UserError(
+          f"{self.source}:{row.place}: {name!r} is {pair[0]!r:.40} but {rival!r} is "
+          f"{pair[1]!r:.40}. Set data.answer_field to the one that holds the right answers."
+        )
 
   def named(self, kind: str, name: str) -> str:
     if found := self.present([name]):

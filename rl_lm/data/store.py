@@ -48,8 +48,9 @@ def _packed(examples: Sequence[Example]) -> list[Any]:
 
 
 def _pack(example: Example) -> bytes | Example:
+  parts: Any = (example.id, example.prompt, example.answer, example.fields)
   try:
-    return marshal.dumps((example.id, example.prompt, example.answer, example.fields))
+    return marshal.dumps(parts)
   except ValueError:  # It holds a date, a decimal or the like.
     return example
 

@@ -62,7 +62,8 @@ def read_text(source: str, warn: bool = True) -> Iterator[str]:
   with open_bytes(source) as file:
     data = file.read(_CHUNK_BYTES)
     encoding = json.detect_encoding(data)  # By a byte-order mark, or by where the zeros are.
-    decoder, undecided = codecs.getincrementaldecoder(encoding)(), encoding == "utf-8"
+    decoder: codecs.IncrementalDecoder = codecs.getincrementaldecoder(encoding)()
+    undecided = encoding == "utf-8"
     while data:
       following = file.read(_CHUNK_BYTES)
       if undecided and not data.isascii():

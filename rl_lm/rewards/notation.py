@@ -4,7 +4,7 @@ import decimal
 import re
 import unicodedata
 
-_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_FULL_WIDTH = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
 _FRACTIONS = {
   ord(sign): r"\frac{" + unicodedata.normalize("NFKC", sign).replace("\u2044", "}{") + "}"
   for sign in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"

@@ -159,11 +159,11 @@ def test_a_template_joins_columns_that_would_be_left_out(read, caplog):
   assert read(row, prompt_field=template)[0].prompt == "A\nB\nWhy?\nA. x\nB. 2\nUse \\boxed{}."
 
 
-def test_two_answer_columns_are_reported_only_if_they_differ(read, caplog):
-  read({**GOOD, "target": 2, "solution": "One more than 1 is 2."})
-  assert not caplog.text
-  read({**GOOD, "target": 3})
-  assert "taken from 'answer', but 'target' differs" in caplog.text
+def test_two_answer_columns_are_refused_only_if_they_disagree(read):
+  rows = [{**GOOD, "target": target} for target in (2, "So it is 2.", None, 3)]
+  assert [example.answer for example in read(*rows[:3])] == ["2"] * 3
+  with pytest.raises(UserError, match=r"d\.jsonl:4: 'answer' is '2' but 'target' is 3\. Set data"):
+    read(*rows)
 
 
 def test_a_decimal_comma_is_not_guessed_at(read, caplog):
