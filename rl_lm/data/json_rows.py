@@ -12,6 +12,7 @@ from rl_lm.errors import UserError
 
 # Joining files with `cat` leaves their byte-order marks between rows.
 _NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")
+_MOST_BRACKETS = 500_000
 _DECODER = json.JSONDecoder()
 _FORM = "Write one JSON object per line, or one array of objects."
 
@@ -72,8 +73,7 @@ class _Scanner:
       raise self.refuse(f"expected an object, but found {found!r}")
     fields, end = self._decode()
     text, place = self._text[self._position : end], self._line
-    self._check_size(len(text))
-    if text.count("{") + text.count("[") > rows.MAX_DEPTH and rows.is_too_deep(fields):
+    if self._check_size(text) > rows.MAX_DEPTH and rows.is_too_deep(fields):
       raise rows.too_deep(f"{self._source}:{place}")
     column, shares_line = self._position - self._line_start + 1, place == self.last_line
     self.last_line = place
@@ -94,16 +94,20 @@ class _Scanner:
         line = self._line + self._text.count("\n", self._position, error.pos)
         cause = f"{error.msg.removesuffix(' at')} at {self._text[error.pos :][:20]!r}, line {line}"
         if error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16:
-          self._check_size(len(self._text) - self._position)
+          self._check_size(self._text[self._position :])
           if self._read_more():
             continue
       except ValueError as error:  # An integer of thousands of digits.
         cause = str(error).partition(";")[0]
       raise self.refuse(f"the row that starts here is not valid JSON ({cause})")
 
-  def _check_size(self, size: int) -> None:
-    if size > rows.MAX_ROW_SIZE:
+  def _check_size(self, text: str) -> int:
+    """Returns how many brackets a row opens. Each may cost twenty times its size in memory."""
+    if len(text) > rows.MAX_ROW_SIZE:
       raise rows.too_large(f"{self._source}:{self._line}", f"Shorten it. {_FORM}")
+    if (brackets := text.count("{") + text.count("[")) > _MOST_BRACKETS:
+      raise self.refuse(f"this row is over the limit of {_MOST_BRACKETS:,} lists and objects")
+    return brackets
 
   def _advance(self, position: int) -> None:
     if newlines := self._text.count("\n", self._position, position):

@@ -29,6 +29,10 @@ _LOOSE_LATEX = re.compile(r"(?<!\S)(\S*?\\[a-z]+\S*?)(?=[.,]?(?:\s|\Z))")
 _PASSING_MENTION = re.compile(
   r"answer(?![\s:]*(?:is[\s:]*)?[-\d$\\]|:\s*[^\n]{0,100}\Z)", re.IGNORECASE
 )
+# A last line such as "The answer is (-1, 6)", of which math-verify would read one number.
+_STATED_FORMULA = re.compile(
+  r"answer(?: is|:)[\s:]*+(?!-?[\d.,]++(?:\s|[^\w\s]*\Z))([^\n$]{1,100})\Z", re.IGNORECASE
+)
 
 
 def _parse(text: str) -> list[Any]:
@@ -36,6 +40,9 @@ def _parse(text: str) -> list[Any]:
   import math_verify
 
   text = _NEGATIVE_PRICE.sub("-", _EMPHASIS.sub("", text)).strip()
+  stated = not _DELIMITER.search(text.rpartition("\n")[2]) and _STATED_FORMULA.search(text)
+  if stated and r"\boxed" not in text and not re.search(r"(?<![\\a-z])[a-z]{2}|\.\s", stated[1]):
+    text = stated[1]
   has_words = len(text.split()) > 1 and _WORD.search(_LATEX_TEXT.sub("", text))
   several_lines = "\n" in text and not text.startswith(r"\begin")
   if not _DELIMITER.search(text):

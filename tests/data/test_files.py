@@ -176,6 +176,11 @@ def test_tsv_without_quoting():
     ("d.csv", b"PK\x03\x04", "d.csv: this is a zip archive or a workbook"),
     ("d.parquet", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ("d.json", '{"train": [{"prompt": 1}], "test": [{"prompt": 2}]}', "'train' and 'test' hold"),
+    (
+      "d.json",
+      '{"q": [' + "[]," * 500_000,
+      "d.json:1: this row is over the limit of 500,000 lists",
+    ),
     ("d.csv.gz", gzip.compress(b"q\nx\n")[:-5], "d.csv.gz: the gzip data is damaged"),
     ("d.parquet", "PAR1 cut short", "d.parquet: this is not a whole Parquet file"),
   ],
