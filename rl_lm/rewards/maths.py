@@ -27,6 +27,10 @@ _VERIFIER = Verifier()
 atexit.register(_VERIFIER.close)
 
 
+def _without_full_stop(text: str) -> str:
+  return text if text.endswith(r"\right.") else text.removesuffix(".").rstrip()
+
+
 def _boxes(text: str) -> list[str]:
   r"""Returns the contents of each outermost, closed `\boxed{}`."""
   boxes, depth, start = [], 0, 0
@@ -53,7 +57,7 @@ def marked_answer(text: str) -> str | None:
     return text  # math-verify reads these as a set, so boxing several guesses does not pay.
   if not boxes:
     return None
-  box = boxes.pop()
+  box = _without_full_stop(boxes.pop())
   return plain_number(box) or rf"\boxed{{{box}}}"
 
 
@@ -63,8 +67,7 @@ def gold_answer(gold: str | float) -> str:
   text = usual_notation(typed).strip()
   _, *marked = _GOLD_LINE.split(text.rpartition("\n")[2])
   answer = marked_answer(text) or (marked[-1].strip() if marked else text)
-  if not answer.endswith(r"\right."):
-    answer = answer.removesuffix(".").rstrip()
+  answer = _without_full_stop(answer)
   if answer.lower() in ("", "nan", "n/a", "null"):  # How tables write a missing value.
     raise UserError(
       f"The gold answer is missing ({typed!r:.80}). Check data.answer_field and the row."

@@ -58,6 +58,7 @@ def test_reads_ordinary_endings(ending):
     (r"\text{(B)}", "Of the 4, the answer is (B).", "Not B. The answer is C."),
     ("(-1,6)", "Halve (-2, 12).\nThe answer is: (-1,6).", "The answer is (-1, 5)."),
     ("2x+1", "Add 1, so the answer is 2x + 1.", "The answer is 2x."),
+    (r"30^\circ.", r"\boxed{30^\circ.}", r"\boxed{.}"),
     ("true", "True", "False"),
     ("\u20137", "-7", "7"),
     ("€1\u00a0000.5", r"\boxed{1\,000.50}", "1"),
