@@ -1,11 +1,15 @@
 """Text to token ids and back, through a transformers tokenizer and its chat template."""
 
+import datetime
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from rl_lm.errors import UserError
 from rl_lm.types import Messages
+
+# For templates that state the date. The real one would change prompts overnight, and on a resume.
+_TODAY = datetime.datetime(2024, 7, 26)
 
 
 class Tokenizer:
@@ -53,7 +57,7 @@ class Tokenizer:
       if not self.has_chat_template:
         raise UserError("The prompt is a chat, but the model's tokenizer has no chat template.")
       prompt = self.backend.apply_chat_template(
-        list(prompt), tokenize=False, add_generation_prompt=True
+        list(prompt), tokenize=False, add_generation_prompt=True, strftime_now=_TODAY.strftime
       )
     ids, bos = self.encode(str(prompt)), (self.backend.bos_token_id,)
     return bos + ids if self._adds_bos and ids[:1] != bos else ids

@@ -34,6 +34,11 @@ def test_a_tokenizer_that_does_not_gives_none(prompt):
   assert tokenizer.backend.bos_token_id not in tokenizer.encode_prompt(prompt)
 
 
+def test_a_template_that_states_the_date_does_not_read_the_clock():
+  tokenizer = with_bos(False, "Today is {{ strftime_now('%d %b %Y') }}")
+  assert tokenizer.decode(tokenizer.encode_prompt(CHAT)) == "Today is 26 Jul 2024"
+
+
 def test_a_chat_needs_a_template():
   with pytest.raises(UserError, match="no chat template"):
     byte_tokenizer().encode_prompt(CHAT)
