@@ -1,4 +1,4 @@
-"""The error that stands for a user's mistake."""
+"""The errors that the command line prints without a traceback."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -9,6 +9,10 @@ T = TypeVar("T")
 
 class UserError(ValueError):
   """A mistake in a config, file or flag. The command line prints it and exits with status 2."""
+
+
+class RunError(RuntimeError):
+  """A fault that is not in the input, such as a full disk. The exit status is 1."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

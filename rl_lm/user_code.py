@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from rl_lm.errors import UserError, suggest
+from rl_lm.signals import Terminated
 
 
 def load_file(path: Path) -> ModuleType:
@@ -41,8 +42,11 @@ def resolve(key: str, name: str, built_in: Mapping[str, Callable[..., Any]]) -> 
       f"{key}: {name!r} is unknown. {hint}Name your own as module:function or file.py:function."
     )
   try:
-    module = load_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
-  except Exception as error:
+    is_file = where.endswith(".py")
+    module = load_file(Path(where).expanduser()) if is_file else importlib.import_module(where)
+  except Terminated:
+    raise
+  except (Exception, SystemExit) as error:  # A script may parse flags, or exit, as it is loaded.
     raise UserError(f"{key}: cannot load {where!r}: {type(error).__name__}: {error}") from error
   function = getattr(module, attribute, None)
   if not callable(function):
