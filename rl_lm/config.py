@@ -1,5 +1,6 @@
 """Every config key with its default, and the finding and checking of configs."""
 
+import difflib
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -49,7 +50,15 @@ def default_config() -> ConfigDict:
         "environment": "",
         "collector": "",
       },
-      "reward": {"name": "math", "error_penalty": 1.0, "answer_format": "free", "checker": "math"},
+      "reward": {
+        "name": "math",
+        "error_penalty": 1.0,
+        "answer_format": "free",
+        "checker": "math",
+        "timeout": 120.0,
+        "patience": 3,
+        "allow_none": False,
+      },
       "advantage": {"name": "grpo"},
       "objective": {
         "name": "policy",
@@ -132,7 +141,7 @@ def load_config(name: str | Path) -> ConfigDict:
   where, _, variant = str(name).rpartition(":")
   if not where or not variant.isidentifier():  # A path may hold a colon too.
     where, variant = str(name), ""
-  path = shipped_configs().get(where, Path(where))
+  path = shipped_configs().get(where, Path(where).expanduser())
   if not path.is_file() or path.suffix not in (".py", ".json"):
     raise UserError(
       f"The config {where!r} is neither a name nor a .py or .json file. "
@@ -140,15 +149,30 @@ def load_config(name: str | Path) -> ConfigDict:
     )
   try:
     if path.suffix == ".json":
-      config = default_config()
-      config.update(_tuples(json.loads(path.read_text())))
-    else:
-      config = resolve("--config", f"{path}:get_config", {})(*filter(None, [variant]))
+      return _from_json(json.loads(path.read_bytes()))
+    config = resolve("--config", f"{path}:get_config", {})(*filter(None, [variant]))
+    if not isinstance(config, ConfigDict):
+      raise UserError(
+        f"get_config in {path} returned {type(config).__name__}. Return a ConfigDict, starting "
+        "from rl_lm.load_config('grpo')."
+      )
     return config.lock()
   except UserError:
     raise
   except Exception as error:
     raise UserError(f"Cannot load the config {name}: {type(error).__name__}: {error}") from error
+
+
+def _from_json(values: Mapping[str, Any]) -> ConfigDict:
+  config = default_config()
+  defaults = dict(flatten(config))
+  for key, value in flatten(values):
+    if key not in defaults and not _is_users_own(key, config):
+      raise unknown_key(key, config)
+    if isinstance(defaults.get(key), tuple) and not isinstance(value, list):
+      raise UserError(f"{key} is {value!r}, but must be a list.")
+  config.update(_tuples(values))
+  return config.lock()
 
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -162,13 +186,27 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> Iterato
 
 def unknown_key(key: str, config: ConfigDict) -> UserError:
   """Returns the error for a key that `config` lacks."""
-  hint = suggest(key, dict(flatten(config)))
+  keys = dict(flatten(config))
+  hint = suggest(key, keys)
+  elsewhere = [known for known in keys if known.endswith(f".{key.rpartition('.')[2]}")]
+  if inside := [known for known in keys if known.startswith(f"{key}.")]:
+    hint = f"It is a section: set one of {', '.join(inside)}."
+  elif len(elsewhere) == 1 or (elsewhere and "." not in key):
+    hint = f"Did you mean {' or '.join(map(repr, elsewhere))}?"
   if key in ("rollout.top_k", "rollout.top_p"):
     hint = (
       "Training samples from the whole distribution, because cutting it biases the gradient. "
       f"To cut it in evaluation, set {key.replace('rollout', 'eval')}."
     )
   return UserError(f"The config has no key {key}. {hint}")
+
+
+def _is_users_own(key: str, defaults: ConfigDict) -> bool:
+  """Whether the key is in a new section, and that is not a misspelling of one of ours."""
+  section, dot, name = key.partition(".")
+  near = difflib.get_close_matches(section, list(defaults), cutoff=0.75)
+  ours = dict(flatten(defaults))
+  return bool(dot) and section not in defaults and not any(f"{n}.{name}" in ours for n in near)
 
 
 # What a value must be, and the keys or key endings that this holds for.
@@ -182,9 +220,12 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
   (
     "a finite number, 0 or more",
     lambda x: x is None or 0 <= x < math.inf,
-    "seed steps every warmup_steps learning_rate weight_decay max_grad_norm error_penalty top_k "
-    "kl_coefficient max_examples eval.temperature groups profile_step measure_spectrum_every",
+    "steps every warmup_steps learning_rate weight_decay max_grad_norm error_penalty top_k "
+    "kl_coefficient max_examples eval.temperature groups profile_step measure_spectrum_every "
+    "timeout patience",
   ),
+  ("from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32, "seed"),
+  ("a finite number", math.isfinite, "correct_at entropy_coefficient"),
   ("above 0 in training", lambda x: 0 < x < math.inf, "rollout.temperature"),
   ("above 0 and at most 1", lambda x: 0 < x <= 1, "top_p"),
   ("at least 0 and below 1", lambda x: 0 <= x < 1, "b1 b2"),
@@ -209,12 +250,20 @@ def check_config(config: ConfigDict) -> None:
   """Refuses impossible values, naming the key. Sections of the user's own are left alone."""
   values, defaults = dict(flatten(config)), default_config()
   known = dict(flatten(defaults))
-  for key in values:
-    if key not in known and key.partition(".")[0] in defaults:
+  for key, value in values.items():
+    if key not in known and not _is_users_own(key, defaults):
       raise unknown_key(key, defaults)
-  for key in known:
+    try:
+      json.dumps(value)
+    except (TypeError, ValueError):
+      raise UserError(
+        f"{key} is {value!r}, which config.json cannot hold. Use plain values."
+      ) from None
+  for key, default in known.items():
     if key not in values:
       raise UserError(f"The config lacks {key}. Start from rl_lm.config.default_config().")
+    if default is not None and not _same_kind(values[key], default):
+      raise UserError(f"{key} is {values[key]!r}, but must be a value such as {default!r}.")
     for wanted, holds, keys in _RULES:
       if {key, key.rpartition(".")[2]} & set(keys.split()):
         try:
@@ -240,6 +289,12 @@ def check_config(config: ConfigDict) -> None:
     raise UserError(
       "eval.every needs data.validation: the test sets of data.eval are read only before and after."
     )
+
+
+def _same_kind(value: Any, default: Any) -> bool:
+  """A ConfigDict lets None stand for anything, and True for a number."""
+  kinds = {float: (int, float), tuple: (tuple, list)}.get(type(default), type(default))
+  return isinstance(value, kinds) and isinstance(value, bool) == isinstance(default, bool)
 
 
 def _tuples(value: Any) -> Any:
