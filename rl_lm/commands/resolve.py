@@ -31,6 +31,8 @@ def reward_of(config: ConfigDict, spec: RewardSpec | None = None) -> WeightedRew
     error_penalty=options.error_penalty,
     answer_format=options.answer_format,
     checker=options.checker,
+    timeout=options.timeout,
+    allow_none=options.allow_none,
   )
 
 
@@ -83,7 +85,12 @@ def seam_of(key: str, name: str, built_in: Mapping[str, Callable[..., Any]] | No
   if not name:
     return None
   found = resolve(key, name, built_in or {})
-  return found() if inspect.isclass(found) else found
+  if not inspect.isclass(found):
+    return found
+  try:
+    return found()
+  except TypeError as error:
+    raise UserError(f"{key}: {name} is created with no arguments, but: {error}") from error
 
 
 def evaluator_of(

@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import functools
 import inspect
-import math
 import os
 import reprlib
 import statistics
@@ -18,11 +17,19 @@ from typing import Any
 import numpy as np
 
 from rl_lm.errors import UserError
-from rl_lm.types import Episode, Group, Reward, Score
+from rl_lm.types import Episode, Group, Outcome, Reward, Score
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+RETURNED_NONE = Score(
+  None,
+  error="It returned None. If that means that one of several rewards does not apply to this "
+  "prompt, as in TRL, set reward.allow_none=true.",
+)
 
 
 def as_reward(function: Callable[..., Any], name: str) -> Reward:
-  """Returns a `Reward` that never raises: each failure becomes a `Score` with no total."""
+  """Returns a `Reward` in which a bad value becomes a `Score` with no total. It may raise."""
   parameters = inspect.signature(function).parameters
   named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
   required = [n for n, p in named.items() if p.default is p.empty]
@@ -46,14 +53,9 @@ def as_reward(function: Callable[..., Any], name: str) -> Reward:
     return function(**{k: v for k, v in keywords.items() if takes_any or k in named})
 
   def reward(episodes: Group) -> list[Score]:
-    logs = _Logs()
-    try:
-      result = call(episodes, logs)
-      values = _one_each(_wait(result) if inspect.isawaitable(result) else result, len(episodes))
-      return [_checked(v, episodes[i], logs.parts(i)) for i, v in enumerate(values)]
-    except Exception as error:
-      # Trying again one by one could find the culprit, but would change a reward that compares.
-      return [Score(None, error=f"{type(error).__name__}: {error}")] * len(episodes)
+    result = call(episodes, logs := _Logs())
+    values = _one_each(_wait(result) if inspect.isawaitable(result) else result, len(episodes))
+    return [_checked(v, episodes[i], logs.parts(i)) for i, v in enumerate(values)]
 
   return reward
 
@@ -114,9 +116,16 @@ def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
 
 def _wait(result: Awaitable[Any]) -> Any:
   async def wait() -> Any:
-    return await result
+    try:
+      return await result
+    except (SystemExit, KeyboardInterrupt) as error:  # These would end the loop itself.
+      raise RuntimeError(f"It raised {error!r}.") from error
 
-  return asyncio.run_coroutine_threadsafe(wait(), _event_loop(os.getpid())).result()
+  future = asyncio.run_coroutine_threadsafe(wait(), _event_loop(os.getpid()))
+  try:
+    return future.result()
+  finally:
+    future.cancel()  # If we were interrupted, it is still running.
 
 
 def _one_each(result: Any, count: int) -> list[Any]:
@@ -130,22 +139,23 @@ def _one_each(result: Any, count: int) -> list[Any]:
 
 
 def _finite(value: Any) -> float | None:
-  """Returns a finite scalar of any numeric library as a float, and anything else as None."""
+  """Returns a scalar of any numeric library as a float, if it is finite in float32."""
   if isinstance(value, str | bytes):
     return None
   try:
     number = float(value)
   except (TypeError, ValueError, OverflowError):
     return None
-  return number if math.isfinite(number) else None
+  return number if abs(number) <= _LARGEST else None
 
 
 def _checked(value: Any, episode: Episode, logged: Mapping[str, Any]) -> Score:
+  if value is None:
+    return RETURNED_NONE
   score = value if isinstance(value, Score) else Score(value)
   total = _finite(score.total)
   if total is None:
     cause = f"It returned {reprlib.repr(score.total)}, which is not a finite number."
-    cause += " Where a reward does not apply, return 0." * (score.total is None)
     return Score(None, error=score.error or cause)
   per_token = None if score.per_token is None else np.asarray(score.per_token, np.float32)
   if per_token is not None and (
@@ -153,4 +163,5 @@ def _checked(value: Any, episode: Episode, logged: Mapping[str, Any]) -> Score:
   ):
     return Score(None, error=f"per_token must hold {len(episode.tokens)} finite numbers.")
   parts = {k: n for k, v in {**logged, **score.parts}.items() if (n := _finite(v)) is not None}
-  return dataclasses.replace(score, total=total, parts=parts, per_token=per_token)
+  outcome = None if score.outcome is None else Outcome(score.outcome)
+  return dataclasses.replace(score, total=total, parts=parts, outcome=outcome, per_token=per_token)

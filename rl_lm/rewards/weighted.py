@@ -1,6 +1,7 @@
 """Builds the run's reward, a weighted sum, from names and functions."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +11,10 @@ from rl_lm import user_code
 from rl_lm.errors import UserError, choose
 from rl_lm.rewards import outcomes
 from rl_lm.rewards.checkers import CHECKERS, Checker
-from rl_lm.rewards.functions import as_reward
-from rl_lm.types import Episode, Example, Group, Reward, Score
+from rl_lm.rewards.containment import Contained
+from rl_lm.rewards.functions import RETURNED_NONE, as_reward
+from rl_lm.rewards.timeouts import Overdue, call_within
+from rl_lm.types import Episode, Example, Group, Score
 
 _Source: TypeAlias = str | Callable[..., Any]
 RewardSpec: TypeAlias = _Source | Sequence[_Source | tuple[_Source, float]]
@@ -20,7 +23,7 @@ RewardSpec: TypeAlias = _Source | Sequence[_Source | tuple[_Source, float]]
 class _Term(NamedTuple):
   name: str
   weight: float
-  reward: Reward
+  reward: Contained
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +34,13 @@ class WeightedReward:
     terms: Each component's name, weight and function.
     needs_answer: Whether a component reads `Example.answer`.
     functions: The components as they were given, so that any state of theirs can be saved.
+    allow_none: Whether a term that returns None for a whole group is left out of its sum.
   """
 
   terms: Sequence[_Term]
   needs_answer: bool
   functions: Sequence[Callable[..., Any]]
+  allow_none: bool = False
 
   @property
   def name(self) -> str:
@@ -43,19 +48,30 @@ class WeightedReward:
     return ", ".join(t.name if t.weight == 1 else f"{t.weight:g}*{t.name}" for t in self.terms)
 
   def __call__(self, episodes: Group) -> list[Score]:
-    by_term = [term.reward(episodes) for term in self.terms]
-    return [self._add(episode, scores) for episode, *scores in zip(episodes, *by_term, strict=True)]
+    results = [(term, term.reward(episodes)) for term in self.terms]
+    if self.allow_none:
+      # Only for a whole group, whose advantages this cannot tilt.
+      results = [r for r in results if not all(s is RETURNED_NONE for s in r[1])] or results
+    return [
+      self._add(episode, [(term, scores[place]) for term, scores in results])
+      for place, episode in enumerate(episodes)
+    ]
 
   def check_gold(self, examples: Sequence[Example]) -> None:
     """Tries the built-in terms on a data set's first gold answers, before any time is spent."""
-    for function in self.functions:
+    for (name, _, reward), function in zip(self.terms, self.functions, strict=True):
       if isinstance(function, outcomes.OutcomeReward):
-        function.check_gold(examples[:8])
+        try:
+          call_within(reward.timeout, functools.partial(function.check_gold, examples[:8]), name)
+        except UserError:
+          raise
+        except (Exception, Overdue):
+          continue  # The user's checker may dislike the made-up answer. Real ones will tell.
 
-  def _add(self, episode: Episode, scores: Sequence[Score]) -> Score:
+  def _add(self, episode: Episode, scores: Sequence[tuple[_Term, Score]]) -> Score:
     total, parts, per_token = 0.0, {}, None
     names = {term.name for term in self.terms}
-    for (name, weight, _), score in zip(self.terms, scores, strict=True):
+    for (name, weight, _), score in scores:
       if score.total is None:
         return Score(None, error=f"Reward {name} failed on {episode.example.id}: {score.error}")
       total += weight * score.total
@@ -64,7 +80,7 @@ class WeightedReward:
         parts[f"{name}/{key}" if key in parts or key in names else key] = value
       if score.per_token is not None:
         per_token = weight * score.per_token + (0 if per_token is None else per_token)
-    outcome = next((score.outcome for score in scores if score.outcome), None)
+    outcome = next((score.outcome for _, score in scores if score.outcome), None)
     return Score(total, parts, outcome, per_token)
 
 
@@ -74,6 +90,8 @@ def make_reward(
   error_penalty: float = 1.0,
   answer_format: str = "free",
   checker: str | Checker = "math",
+  timeout: float = 0.0,
+  allow_none: bool = False,
 ) -> WeightedReward:
   """Returns the reward that `spec` describes.
 
@@ -84,6 +102,8 @@ def make_reward(
     error_penalty: What a wrong answer costs under `ternary`.
     answer_format: Where `binary` and `ternary` find the answer: `free` or `tags`.
     checker: How they compare it: `math`, `integer`, `exact`, `knights_knaves` or your own.
+    timeout: Seconds for one call of your own code, or 0 for no limit.
+    allow_none: Whether None from a term, for a whole group, means that the term does not apply.
   """
   if not 0 <= error_penalty < math.inf:
     raise UserError(
@@ -107,7 +127,10 @@ def make_reward(
       name = f"{name}_{len(terms) + 1}"
     if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
       raise UserError(f"reward.name: the weight of {name} is {weight!r}. Give a finite number.")
-    terms.append(_Term(name, float(weight), as_reward(function, name)))
+    # The built-in checkers count processor time, so that a busy machine changes no grade.
+    ours = isinstance(function, outcomes.OutcomeReward) and function.check in CHECKERS.values()
+    contained = Contained(as_reward(function, name), name, 0 if ours else timeout)
+    terms.append(_Term(name, float(weight), contained))
     functions.append(function)
   if not terms:
     raise UserError(f"reward.name is empty. Choose from {', '.join(built_in)}, or name your own.")
@@ -117,7 +140,7 @@ def make_reward(
       "The reward math ignores reward.checker and reward.answer_format. Set reward.name=binary."
     )
   needs_answer = any(getattr(function, "needs_answer", False) for function in functions)
-  return WeightedReward(tuple(terms), needs_answer, tuple(functions))
+  return WeightedReward(tuple(terms), needs_answer, tuple(functions), allow_none)
 
 
 def _weighted_sources(spec: Any) -> Iterator[tuple[_Source, Any]]:

@@ -107,7 +107,8 @@ def test_numeric_containers(form):
 
 
 @pytest.mark.parametrize(
-  "bad", [None, math.nan, -math.inf, "1", [1], 1j, Score(math.nan), Score(1, per_token=np.ones(2))]
+  "bad",
+  [None, math.nan, -math.inf, 1e300, "1", [1], 1j, Score(math.nan), Score(1, per_token=np.ones(2))],
 )
 def test_bad_value_is_never_a_number_and_spares_the_rest(bad):
   episodes = [*group("a", "b", "c"), episode("d", id="train.jsonl:4")]
@@ -120,7 +121,7 @@ def test_bad_value_is_never_a_number_and_spares_the_rest(bad):
   ("function", "cause"),
   [
     (lambda completions: 1 / 0, "ZeroDivisionError"),
-    (lambda completions: [1], "1 values for 2"),
+    (lambda completions: [1] * 3, "3 values for 2"),
     (lambda completions: None, "returned None"),
     (lambda completions: np.float32(1), "returned 1.0"),
     (lambda completions: {0: 1, 1: 1}, "Return a list"),

@@ -33,6 +33,17 @@ def test_one_failed_term_invalidates_the_episode():
   assert totals(reward(group("18", "18"))) == [None, 2]
 
 
+def test_none_means_not_applicable_only_on_request_and_for_a_whole_group():
+  def totals_with(values, *others, **options):
+    return totals(make_reward([*others, lambda completions: values], **options)(group("18", "1")))
+
+  assert totals_with([None, None], "math") == [None, None]
+  assert totals_with([None, None], "math", allow_none=True) == [1, 0]
+  assert totals_with([None, -1], "math", allow_none=True) == [None, -1]
+  assert totals_with([math.nan] * 2, "math", allow_none=True) == [None, None]
+  assert totals_with([None, None], allow_none=True) == [None, None]
+
+
 def test_per_token_rewards_are_weighted():
   def dense(episodes):
     return [Score(0, per_token=np.array([1, 0, 2]))]
