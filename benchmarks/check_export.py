@@ -14,9 +14,8 @@ import torch
 import transformers
 
 import rl_lm
-from rl_lm.checkpoints.store import CheckpointStore
 from rl_lm.checkpoints.workdir import Workdir
-from rl_lm.commands import models
+from rl_lm.commands import models, trained
 from rl_lm.model.attention import plain_attention
 from rl_lm.types import Layout
 
@@ -27,7 +26,7 @@ def main() -> None:
   workdir = Workdir(sys.argv[1])
   config = rl_lm.load_config(workdir.config)
   card, run, _ = models.open_model(config, workdir)
-  models.load_policy(config, workdir, run)
+  trained.load_policy(config, trained.find_trained(config, workdir, named=False), run)
   exported = transformers.AutoModelForCausalLM.from_pretrained(workdir.hf, dtype=torch.float32)
 
   ids, params = jnp.array([card.tokenizer.encode(TEXT)]), run.params["policy"]
@@ -38,8 +37,8 @@ def main() -> None:
   print(f"Largest difference in a logit: {np.abs(ours - theirs).max():.1e}")
 
   if config.supervised.steps:
-    store = CheckpointStore(workdir.checkpoints / "supervised")
-    start = store.load({"policy.params": run.abstract_params})["policy.params"]
+    warm = workdir.store.newest(workdir.store.all("supervised"))
+    start = warm.load({"policy.params": run.abstract_params})["policy.params"]
   else:
     start = models.initial_params(config, run)
   drifts, moves = [], []

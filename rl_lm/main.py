@@ -5,18 +5,31 @@
 The same command again resumes the run. docs/configuration.md lists the keys.
 """
 
+import atexit
+import contextlib
+import errno
+import os
 import re
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from absl import flags, logging
 from ml_collections import ConfigDict, config_flags
 
+from rl_lm import signals
 from rl_lm.config import check_config, flatten, load_config, shipped_configs, unknown_key
-from rl_lm.errors import UserError
+from rl_lm.errors import RunError, UserError, suggest
 
 _MODES = ("train", "eval", "sample", "export", "report")
+# The keys that can name code, among those that each mode reads.
+_CODE_KEYS = {
+  "eval": ("reward.name", "reward.checker", "rollout.environment"),
+  "sample": ("rollout.environment",),
+}
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _parse(argv: Sequence[str]) -> tuple[flags.FlagValues, ConfigDict, bool]:
@@ -24,6 +37,39 @@ def _parse(argv: Sequence[str]) -> tuple[flags.FlagValues, ConfigDict, bool]:
 
   Also returns whether a flag names the model.
   """
+  values = _define_flags()
+  rest = values(["rl_lm", *argv], known_only=True)
+  if values.help:
+    print(__doc__, values.get_help(include_special_flags=False).partition(":\n")[2], sep="\n")
+    sys.exit(0)
+  saved = Path(values.workdir or "").expanduser() / "config.json"
+  is_run = values.workdir and (saved.parent / "checkpoints" / "run.json").exists()
+  inherits = is_run and not values.config and values.mode != "train"
+  config = load_config(saved if inherits else values.config or "quickstart")
+  _check_names(rest, values, config)
+  if not values.workdir and values.mode != "sample":
+    raise UserError("No workdir is named. Pass --workdir=DIR; --help shows the other flags.")
+  if values.prompt and values.mode != "sample":
+    raise UserError("--prompt is for --mode=sample. Add that, or name a file as data.train.")
+  if values.checkpoint and values.mode in ("train", "report"):
+    raise UserError("--checkpoint is for eval, sample and export. Training resumes the newest.")
+
+  overrides = flags.FlagValues()
+  config_flags.DEFINE_config_dict("config", config, flag_values=overrides, sys_argv=rest)
+  if stray := overrides(rest)[1:]:
+    raise UserError(f"{stray[0]!r} is not a flag. Flags look like --config.rl.steps=10.")
+  config = overrides.config
+  check_config(config)
+  for key in _CODE_KEYS.get(values.mode, ()) if inherits else ():
+    if ":" in config[key] and f"config.{key}" not in overrides:
+      raise UserError(
+        f"{saved} names code as {key}: {config[key]!r}. A workdir's code never runs unasked. If "
+        f"you trust it, add --config={saved}, or set --config.{key} yourself."
+      )
+  return values, config, "config.model.name" in overrides
+
+
+def _define_flags() -> flags.FlagValues:
   values = flags.FlagValues()
   flags.DEFINE_string(
     "config",
@@ -35,70 +81,68 @@ def _parse(argv: Sequence[str]) -> tuple[flags.FlagValues, ConfigDict, bool]:
   flags.DEFINE_string("workdir", None, "The run's folder.", flag_values=values)
   flags.DEFINE_enum("mode", "train", _MODES, "What to do.", flag_values=values)
   flags.DEFINE_multi_string("prompt", [], "A prompt for --mode=sample.", flag_values=values)
+  flags.DEFINE_string(
+    "checkpoint",
+    None,
+    "For eval, sample and export: best, or STAGE/STEP. By default, the newest.",
+    flag_values=values,
+  )
   flags.DEFINE_bool("help", False, "Show this text.", short_name="h", flag_values=values)
-  rest = values(["rl_lm", *argv], known_only=True)
-  if values.help:
-    print(__doc__, values.get_help(include_special_flags=False).partition(":\n")[2], sep="\n")
-    sys.exit(0)
-  if not values.workdir and values.mode != "sample":
-    raise UserError("No workdir is named. Pass --workdir=DIR; --help shows the other flags.")
+  return values
 
-  config = load_config(values.config or _default_config(values.mode, values.workdir))
+
+def _check_names(arguments: Sequence[str], values: flags.FlagValues, config: ConfigDict) -> None:
   keys = dict(flatten(config))
-  for argument in rest:
-    if (key := re.match(r"--?(?:no)?config\.([^=]*)", argument)) and key[1] not in keys:
-      raise unknown_key(key[1], config)
-  overrides = flags.FlagValues()
-  config_flags.DEFINE_config_dict("config", config, flag_values=overrides, sys_argv=rest)
-  if stray := overrides(rest)[1:]:
-    raise UserError(f"{stray[0]!r} is not a flag. Flags look like --config.rl.steps=10.")
-  return values, overrides.config, "config.model.name" in overrides
-
-
-def _default_config(mode: str, workdir: str | None) -> str | Path:
-  saved = Path(workdir or "").expanduser() / "config.json"
-  return saved if mode != "train" and workdir and saved.exists() else "quickstart"
-
-
-def _run(values: flags.FlagValues, config: ConfigDict, model_named: bool) -> None:
-  check_config(config)
-  # These take seconds to import, so --help and mistakes in flags come before them.
-  from rl_lm.checkpoints.workdir import Workdir
-  from rl_lm.commands import inspect_model
-  from rl_lm.commands.train import train
-  from rl_lm.evaluation.report import write_report
-
-  if not values.workdir:
-    inspect_model.sample(config, inspect_model.trained_workdir(config, None, True), values.prompt)
-    return
-  workdir = Workdir(values.workdir)
-  if values.mode == "train":
-    train(config, workdir.path)
-  elif values.mode == "report":
-    print(write_report(workdir.path))
-  else:
-    trained = inspect_model.trained_workdir(config, workdir, model_named)
-    if values.mode == "sample":
-      inspect_model.sample(config, trained, values.prompt)
-    elif values.mode == "eval":
-      inspect_model.evaluate(config, workdir, trained)
-    else:
-      inspect_model.export(config, workdir, trained)
+  for argument in arguments:
+    if key := re.match(r"--?(?:no)?config\.([^=]*)", argument):
+      if key[1] not in keys:
+        raise unknown_key(key[1], config)
+    elif flag := re.match(r"--([^=]+)", argument):
+      known = [*(f"--{name}" for name in values), *(f"--config.{name}" for name in keys)]
+      meant = [name for name in known if name.endswith(f".{flag[1]}")]
+      hint = f"Did you mean {meant[0]!r}?" if meant else suggest(flag[0], known)
+      raise UserError(f"There is no flag {flag[0]}. {hint}")
 
 
 def main(argv: Sequence[str]) -> int:
   """Runs a command line, less the program's name, and returns the exit status."""
   logging.set_verbosity(logging.WARNING)
   try:
-    _run(*_parse(argv))
+    with signals.handled():
+      values, config, model_named = _parse(argv)
+      # This takes seconds to import, so --help and mistakes in flags come before it.
+      with signals.deferred():  # An interrupted import of a compiled module can crash.
+        from rl_lm.commands.modes import run_mode
+
+      run_mode(values.mode, config, values.workdir, model_named, values.checkpoint, values.prompt)
   except (UserError, flags.Error) as error:
-    print(f"error: {error}", file=sys.stderr)
-    return 2
-  except KeyboardInterrupt:
-    print("\nStopped. The same command resumes from the last checkpoint.", file=sys.stderr)
-    return 130
+    return _end(2, f"error: {error}")
+  except RunError as error:
+    return _end(1, f"error: {error}")
+  except OSError as error:
+    if error.errno not in _DISK_FULL:
+      raise
+    return _end(1, f"error: {error}. Free some space, and run the same command again.")
+  except (KeyboardInterrupt, signals.Terminated) as stop:
+    return _end(getattr(stop, "code", 130), "Stopped. To go on, run the same command again.")
   return 0
 
 
+def _end(status: int, message: str) -> int:
+  with contextlib.suppress(OSError):  # The terminal may be gone, or the log's disk full.
+    print(message, file=sys.stderr)
+  return status
+
+
 if __name__ == "__main__":
-  sys.exit(main(sys.argv[1:]))
+  signal.signal(signal.SIGINT, signal.SIG_DFL)  # So a second Ctrl-C ends even a stuck process.
+  exit_status = main(sys.argv[1:])
+  signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A repeated one should not change the status.
+  with contextlib.suppress(OSError):
+    sys.stdout.flush()
+  # Python waits for threads as it exits, and a reward that hung may have left one for good.
+  last_resort = threading.Timer(10, os._exit, [exit_status])
+  last_resort.daemon = True
+  last_resort.start()
+  atexit.register(last_resort.cancel)  # Exit handlers come after that wait, and may be slow.
+  sys.exit(exit_status)

@@ -1,1 +1,1 @@
-"""The workdir's format, and Orbax checkpoints in it."""
+"""The workdir: its format, its checkpoints, and what keeps its files safe."""

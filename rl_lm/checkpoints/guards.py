@@ -1,70 +1,117 @@
 """Refuses to train where that would overwrite files, or mix two runs."""
 
 import json
+import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from rl_lm.checkpoints.export import read_origin
 from rl_lm.checkpoints.workdir import Workdir
-from rl_lm.config import flatten, load_config
+from rl_lm.config import default_config, flatten
 from rl_lm.errors import UserError
 
-# These change the weights by rounding at most, and `rl.steps` only adds to the run.
+# These change the weights by rounding at most, add to the run, or get it past a failing reward.
 _FREE = (
   *("rl.steps", "rl.microbatch_tokens", "rollout.max_rows", "model.remat", "mesh."),
   *("checkpoint.", "log.", "export.", "eval.every", "optimizer.measure_spectrum_every"),
+  *("reward.timeout", "reward.patience", "reward.allow_none"),
 )
 # Until RL has a checkpoint, only what shaped the warm start is fixed.
 _WARM_START = (
   *("seed", "recipe", "model.", "supervised.", "data.chat", "data.system_prompt"),
   *("data.instruction", "rollout.max_prompt_tokens", "reward.answer_format", "eval.level_field"),
 )
+# What a run leaves if it stops before its first checkpoint. It may then start again.
+_LEFTOVERS = (
+  *("config.json", "metrics.jsonl", "samples.jsonl", "report.html", "supervised/*.jsonl"),
+  *("checkpoints/*", "evaluations/test-*.json", "evaluations/validation-*.json"),
+)
+_OUR_NAMES = re.compile(
+  r"(hf|checkpoints|config\.json|eval\.json|metrics\.jsonl|samples\.jsonl)(\.partial)?"
+)
 
 
 def check_can_train(workdir: Workdir, config: ConfigDict) -> None:
   """Checks that the folder is free, or holds a run of this config."""
+  check_inputs_are_safe(workdir, config)
   if not workdir.has_checkpoint:
     _check_is_free(workdir)
     return
-  _check_unchanged(workdir, dict(flatten(load_config(workdir.config))), dict(flatten(config)))
-  reached = max(workdir.saved_steps("rl"), default=0)
+  # A key that is newer than the run was at its default.
+  saved = dict(flatten(default_config())) | dict(flatten(workdir.read_identity()["config"]))
+  _check_unchanged(workdir, saved, dict(flatten(config)))
+  reached = max(workdir.store.steps("rl"), default=0)
   if reached > config.rl.steps:
     raise UserError(
       f"rl.steps is {config.rl.steps}, but {workdir.path} has reached step {reached}. "
       "Raise it, or choose a new workdir."
+    )
+  if not _rl_has_saved(workdir) and str(read_origin(workdir).get("source")).startswith("rl/"):
+    raise UserError(
+      f"{workdir.path} holds a finished run whose checkpoints/rl is gone. Training would "
+      "overwrite its logs. Choose a new workdir."
     )
 
 
 def check_same_inputs(workdir: Workdir, inputs: Mapping[str, str]) -> None:
   """Checks what the config does not show: the data's contents, and the seams given in Python."""
   if workdir.has_checkpoint:
-    _check_unchanged(workdir, json.loads(workdir.inputs.read_text()), inputs)
+    _check_unchanged(workdir, workdir.read_identity()["inputs"], inputs)
+
+
+def check_inputs_are_safe(workdir: Workdir, config: ConfigDict) -> None:
+  """Checks that neither the model nor a data file lies where the workdir's own files go."""
+  root, values = workdir.path.resolve(), dict(flatten(config))
+  for key in ("model.name", "data.train", "data.eval", "data.validation", "supervised.data"):
+    for source in filter(os.path.exists, map(os.path.expanduser, _parts(values[key]))):
+      place = os.path.relpath(os.path.realpath(source), root).partition(os.sep)[0]
+      if _OUR_NAMES.fullmatch(place) or (place, key) == (".", "model.name"):
+        raise UserError(
+          f"{key} is {source}, where the workdir {workdir.path} keeps its own files, so the run "
+          "would overwrite it. Choose a new workdir."
+        )
+
+
+def _parts(value: str) -> list[str]:
+  """Returns what might be a path in a value such as `near=a.csv,far=b.csv`."""
+  return [] if value == "scratch" else [value, *re.split(r"\s*[,=]\s*", value)]
 
 
 def _check_is_free(workdir: Workdir) -> None:
-  results = [workdir.hf, *workdir.evaluations.glob("test-[1-9]*.json")]
+  patterns = ["hf", "evaluations/test-[1-9]*.json"]
   if not any(workdir.evaluations.glob("eval-*.json")):  # `--mode=eval` keeps its result there too.
-    results.append(workdir.eval)
-  # A run that stopped before its first checkpoint leaves these, and may start again.
-  leftovers = ("config.json", "metrics.jsonl", "samples.jsonl", "report.html", "supervised")
-  if not workdir.inputs.exists():
-    results += [workdir.checkpoints, *(workdir.path / name for name in leftovers)]
-  if taken := [path for path in results if path.exists()]:
-    raise UserError(f"Training would overwrite {taken[0]}. Choose a new workdir.")
+    patterns.append("eval.json")
+  if not workdir.identity.exists():
+    patterns += _LEFTOVERS
+  for pattern in patterns:
+    for path in workdir.path.glob(pattern):
+      if path.name != f"{workdir.identity.name}.partial":
+        raise UserError(f"Training would overwrite {path}. Choose a new workdir.")
+
+
+def _rl_has_saved(workdir: Workdir) -> bool:
+  return bool(workdir.store.steps("rl")) or any(workdir.checkpoints.glob("rl/*.damaged-*"))
 
 
 def _check_unchanged(workdir: Workdir, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-  fixed = "" if workdir.saved_steps("rl") else _WARM_START
+  fixed = "" if _rl_has_saved(workdir) else _WARM_START
   changes = [
-    f"{key} was {saved.get(key)!r} and is now {now.get(key)!r}"
+    f"{key} was {_shown(saved.get(key))} and is now {_shown(now.get(key))}"
     for key in {**saved, **now}
     if key.startswith(fixed)
     and not key.startswith(_FREE)
-    and json.dumps(saved.get(key)) != json.dumps(now.get(key))
+    and _shown(saved.get(key)) != _shown(now.get(key))
   ]
   if changes:
     raise UserError(
       f"{workdir.path} holds another run: {'; '.join(changes)}. "
       "Resume it as it was started, or choose a new workdir."
     )
+
+
+def _shown(value: Any) -> str:
+  """Writes a value the same way before and after JSON has turned its tuples into lists."""
+  return repr(json.loads(json.dumps(value)))

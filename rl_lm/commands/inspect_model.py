@@ -4,67 +4,46 @@ import itertools
 import json
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from absl import logging
 from ml_collections import ConfigDict
 
+from rl_lm.checkpoints import files
 from rl_lm.checkpoints.export import export_model
-from rl_lm.checkpoints.workdir import Workdir, write_json
+from rl_lm.checkpoints.guards import check_inputs_are_safe
+from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import datasets, models, resolve
 from rl_lm.commands.tables import print_results
-from rl_lm.config import load_config
+from rl_lm.commands.trained import Trained, load_policy
 from rl_lm.errors import UserError
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seeds import Stream
 from rl_lm.types import Example
 
 
-def trained_workdir(config: ConfigDict, workdir: Workdir | None, named: bool) -> Workdir | None:
-  """Returns the workdir if its checkpoint is the model to use, or None if `model.name` is.
-
-  Args:
-    config: The config in use.
-    workdir: The one on the command line, if any.
-    named: Whether the command line sets `model.name`. Naming another than the run's picks that.
-  """
-  if workdir and workdir.has_checkpoint:
-    other = named and config.model.name != load_config(workdir.config).model.name
-    return None if other else workdir
-  if config.model.name == models.SCRATCH or (workdir and workdir.config.exists() and not named):
-    raise UserError(
-      f"{workdir.path if workdir else 'The command'} has no checkpoint. Pass the --workdir of a "
-      "trained run, or --config.model.name=HUB_ID_OR_FOLDER."
-    )
-  return None
-
-
-def evaluate(config: ConfigDict, workdir: Workdir, trained: Workdir | None) -> dict[str, Any]:
+def evaluate(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> dict[str, Any]:
   """Evaluates on `data.eval`, and writes `eval.json`. An earlier one moves to `evaluations/`."""
   if not config.data.eval:
     raise UserError("There is nothing to evaluate on. Pass --config.data.eval=FILE.")
   reward = resolve.reward_of(config)
-  if trained and (own := json.loads(trained.inputs.read_text())["the reward"]) != reward.name:
+  if trained and (own := trained.inputs["the reward"]) != reward.name:
     logging.warning("The run was trained on the reward %s, but reward.name is another.", own)
   environment = resolve.seam_of("rollout.environment", config.rollout.environment)
   sets = datasets.read_sets(config, config.data.eval, "test", reward.needs_answer)
-  card, run, encode = models.open_model(config, trained)
+  card, run, encode = models.open_model(config, trained.workdir if trained else None)
   limit = models.prompt_limit(config, card)
   sets = {name: datasets.fitting(name, found, encode, limit) for name, found in sets.items()}
   evaluator = resolve.evaluator_of(config, sets, encode, reward, environment)
   assert evaluator is not None
-  workdir.create()
-  print(f"Evaluating {models.load_policy(config, trained, run)} with the reward {reward.name}.")
-  results = {"after": evaluator.evaluate(run, _unused(workdir.evaluations, "eval"))}
-  if workdir.eval.exists():
-    workdir.eval.rename(_unused(workdir.evaluations, "replaced-eval"))
-  write_json(workdir.eval, results)
+  print(f"Evaluating {load_policy(config, trained, run)} with the reward {reward.name}.")
+  results = {"after": evaluator.evaluate(run, files.unused(workdir.evaluations, "eval-{}.json"))}
+  workdir.write_results(results)
   print_results(results)
   return results
 
 
-def sample(config: ConfigDict, trained: Workdir | None, prompts: Sequence[str] = ()) -> None:
+def sample(config: ConfigDict, trained: Trained | None, prompts: Sequence[str] = ()) -> None:
   """Prints a JSON line for each response to `prompts`, or else to the first set of `data.eval`."""
   examples: Sequence[Example] = [Example(f"--prompt {i}", p) for i, p in enumerate(prompts, 1)]
   if not examples:
@@ -72,9 +51,9 @@ def sample(config: ConfigDict, trained: Workdir | None, prompts: Sequence[str] =
       raise UserError("There is nothing to answer. Pass --prompt=TEXT or --config.data.eval=FILE.")
     examples = next(iter(datasets.read_sets(config, config.data.eval, "test", False).values()))
   environment = resolve.seam_of("rollout.environment", config.rollout.environment)
-  card, run, encode = models.open_model(config, trained)
+  card, run, encode = models.open_model(config, trained.workdir if trained else None)
   examples = datasets.fitting("the input", examples, encode, models.prompt_limit(config, card))
-  models.load_policy(config, trained, run)
+  load_policy(config, trained, run)
   sampling = models.evaluation_sampling(config, card.tokenizer)
   collect = GroupCollector(
     encode, sampling, config.eval.samples, None, environment, Stream.EVALUATION
@@ -85,17 +64,12 @@ def sample(config: ConfigDict, trained: Workdir | None, prompts: Sequence[str] =
     print(json.dumps({**line, "truncated": episode.truncated}, ensure_ascii=not readable))
 
 
-def export(config: ConfigDict, workdir: Workdir, trained: Workdir | None) -> None:
+def export(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> None:
   """Writes `hf/`."""
   if workdir.has_checkpoint and not trained:
     raise UserError(f"{workdir.hf} is for that run's own model. Export to a new workdir.")
-  card, run, _ = models.open_model(config, trained)
-  workdir.create()
-  source = models.load_policy(config, trained, run)
+  check_inputs_are_safe(workdir, config)
+  card, run, _ = models.open_model(config, trained.workdir if trained else None)
+  source = load_policy(config, trained, run)
   export_model(workdir, card, run.params["policy"], config.export.dtype, source)
   print(f"{source} is exported to {workdir.hf}")
-
-
-def _unused(folder: Path, stem: str) -> Path:
-  paths = (folder / f"{stem}-{number}.json" for number in itertools.count(1))
-  return next(path for path in paths if not path.exists())

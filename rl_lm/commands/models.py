@@ -7,7 +7,6 @@ from pathlib import Path
 import jax
 from ml_collections import ConfigDict
 
-from rl_lm.checkpoints.store import CheckpointStore
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.errors import UserError
 from rl_lm.mesh import make_mesh
@@ -66,18 +65,6 @@ def initial_params(config: ConfigDict, run: Run) -> PyTree:
     return load_weights(config.model.name, run.abstract_params)
   shardings = jax.tree.map(lambda leaf: leaf.sharding, run.abstract_params)
   return jax.jit(run.decoder.random_params, out_shardings=shardings)(jax.random.key(config.seed))
-
-
-def load_policy(config: ConfigDict, trained: Workdir | None, run: Run) -> str:
-  """Loads the `trained` workdir's newest checkpoint, or else `model.name`. Returns which it was."""
-  if not trained:
-    run.params["policy"] = initial_params(config, run)
-    return config.model.name
-  stores = {name: CheckpointStore(trained.checkpoints / name) for name in trained.started_stages()}
-  name = max(stores, key=lambda name: stores[name].record()["stage_number"])
-  run.params["policy"] = stores[name].load({"policy.params": run.abstract_params})["policy.params"]
-  run.step = stores[name].steps()[-1]
-  return f"{name}/{run.step}"
 
 
 def training_sampling(config: ConfigDict, tokenizer: Tokenizer) -> SamplingParams:

@@ -10,8 +10,10 @@ import optax
 from absl import logging
 from ml_collections import ConfigDict
 
+from rl_lm import signals
 from rl_lm.checkpoints import guards
-from rl_lm.checkpoints.workdir import Workdir, replacing_folder, write_json
+from rl_lm.checkpoints.lock import locked
+from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import datasets, models, resolve
 from rl_lm.commands.tables import print_results
 from rl_lm.config import check_config, load_config
@@ -26,6 +28,7 @@ from rl_lm.rollout.sources import UniformSource
 from rl_lm.rollout.wrappers import WRAPPERS
 from rl_lm.training.built_ins import MeasureSpectrum, old_logprobs, reference_logprobs
 from rl_lm.training.evaluator import Validation
+from rl_lm.training.health import WarnIfNotLearning
 from rl_lm.training.job import Job
 from rl_lm.training.rl import Method
 from rl_lm.types import Advantage, Example, Loss, Objective
@@ -63,17 +66,56 @@ def train(
 
   Raises:
     UserError: For a mistake in the config or the data, before any weights are loaded.
+    RunError: If a file cannot be written.
+    KeyboardInterrupt, SystemExit: On Ctrl-C or SIGTERM, once the finished steps are saved.
   """
   config = config if isinstance(config, ConfigDict) else load_config(config)
   check_config(config)
-  folder, data, rollout, rl = Workdir(workdir), config.data, config.rollout, config.rl
-  guards.check_can_train(folder, config)
+  folder = Workdir(workdir)
+  with signals.handled(), locked(folder.path):
+    guards.check_can_train(folder, config)
+    recipe = resolve_name("recipe", config.recipe, RECIPES)
+    job, inputs = _prepare(
+      config,
+      folder,
+      reward,
+      advantage,
+      objective,
+      optimizer,
+      source,
+      environment,
+      collector,
+      annotators,
+      hooks,
+    )
+    folder.begin(config.to_dict(), inputs, job.card)
+    results = recipe(job)
+    write_report(folder.path)
+  print_results(results)
+  print(f"The model is in {folder.hf}, and the report is {folder.path / 'report.html'}")
+  return results
+
+
+def _prepare(
+  config: ConfigDict,
+  folder: Workdir,
+  reward: RewardSpec | None,
+  advantage: Advantage | None,
+  objective: Objective | Loss | None,
+  optimizer: optax.GradientTransformation | None,
+  source: Callable[[Sequence[Example]], PromptSource] | None,
+  environment: Environment | None,
+  collector: Callable[[Collector], Collector] | None,
+  annotators: Sequence[Annotator],
+  hooks: Sequence[Hook],
+) -> tuple[Job, dict[str, str]]:
+  """Resolves, reads and checks, and writes nothing. Also returns what a resume must match."""
+  data, rollout, rl = config.data, config.rollout, config.rl
   seams = {"reward": reward, "advantage": advantage, "objective": objective, "source": source}
   seams |= {"optimizer": optimizer, "environment": environment, "collector": collector}
   given = {f"the argument {name}": "given" for name, seam in seams.items() if seam is not None}
 
   # Names and files come first: their mistakes should not wait for a download.
-  recipe = resolve_name("recipe", config.recipe, RECIPES)
   scorer = resolve.reward_of(config, reward)
   advantage = advantage or resolve.seam_of("advantage.name", config.advantage.name, ADVANTAGES)
   objective = resolve.objective_of(config, objective)
@@ -108,6 +150,7 @@ def train(
     "the reward": scorer.name,
     "data.train": datasets.fingerprint(examples),
     "data.eval": datasets.fingerprint(*test.values()),
+    "data.validation": datasets.fingerprint(*validation.values()),
     "supervised.data": datasets.fingerprint(shown),
   }
   guards.check_same_inputs(folder, inputs)
@@ -142,21 +185,10 @@ def train(
     objective,
     optimizer,
     annotators,
-    hooks,
+    [WarnIfNotLearning(config), *hooks],
     stateful=[environment, *scorer.functions],
   )
   initial = functools.partial(models.initial_params, config, run)
   shown = fit("supervised.data", shown)
   job = Job(config, folder, card, run, initial, encode, shown, warm_optimizer, method, tester)
-
-  folder.create()
-  write_json(folder.inputs, inputs)
-  write_json(folder.config, config.to_dict())
-  if not folder.has_checkpoint:
-    with replacing_folder(folder.model_card) as card_folder:
-      card.save(card_folder)
-  results = recipe(job)
-  write_report(folder.path)
-  print_results(results)
-  print(f"The model is in {folder.hf}, and the report is {folder.path / 'report.html'}")
-  return results
+  return job, inputs

@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from rl_lm.checkpoints.files import read_json, write_bytes
 from rl_lm.errors import UserError
 
 _SAMPLES = 36
 _POINTS = 300
-_SAMPLE_COLUMNS = ("step", "example", "prompt", "completion", "reward", "parts", "outcome")
+_SAMPLE_COLUMNS = ("step", "example", "prompt", "completion", "reward", "parts", "outcome", "error")
+_HEAD = '<!doctype html><meta charset="utf-8"><meta name="generator" content="rl_lm">'
 _STYLE = """
 body {font: 14px system-ui, sans-serif; margin: 2em auto; max-width: 80em; padding: 0 1em}
 table {border-collapse: collapse; margin-bottom: 1em}
@@ -31,17 +33,19 @@ def write_report(workdir: Path) -> Path:
   if not workdir.is_dir():
     raise UserError(f"{workdir} is not a folder. Give the --workdir of a run.")
   title = _text(workdir.resolve().name)
-  page = [f'<!doctype html><meta charset="utf-8"><title>{title}</title>']
+  path = workdir / "report.html"
+  if path.exists() and not path.read_bytes().startswith(_HEAD.encode()):
+    raise UserError(f"The report would overwrite {path}, which is not rl_lm's. Move it.")
+  page = [f"{_HEAD}<title>{title}</title>"]
   page += [f"<style>{_STYLE}</style><h1>{title}</h1>"]
   if (workdir / "eval.json").exists():
-    page += _evaluation(json.loads((workdir / "eval.json").read_bytes()))
+    page += _evaluation(read_json(workdir / "eval.json"))
   if curves := list(_curves(_records(workdir / "metrics.jsonl"))):
     page += ["<h2>Training, by step</h2>", *curves]
   if samples := list(_records(workdir / "samples.jsonl", last=_SAMPLES)):
     rows = ([sample.get(column) for column in _SAMPLE_COLUMNS] for sample in samples)
     page += ["<h2>Latest samples</h2>", _table(_SAMPLE_COLUMNS, rows)]
-  path = workdir / "report.html"
-  path.write_text("\n".join(page), encoding="utf-8", errors="replace")
+  write_bytes(path, "\n".join(page).encode(errors="replace"))
   return path
 
 

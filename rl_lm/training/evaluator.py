@@ -1,7 +1,6 @@
 """Scores the policy on named sets of examples, and keeps the results in the workdir."""
 
 import dataclasses
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,12 @@ import numpy as np
 from absl import logging
 from ml_collections import ConfigDict
 
-from rl_lm.checkpoints.workdir import write_json
+from rl_lm.checkpoints import files
 from rl_lm.errors import UserError
 from rl_lm.evaluation.statistics import paired_gain, summarize
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seams import Handle
+from rl_lm.training.failures import describe_failures
 from rl_lm.training.metrics import sample_record
 from rl_lm.types import Episode, Example, Group, Outcome, Score
 
@@ -32,11 +32,10 @@ class Evaluator:
     for name, (examples, collector) in self.sets.items():
       # A new collector starts its random numbers afresh, whatever was evaluated before.
       groups = dataclasses.replace(collector)(examples, run)
-      errors = [e.score.error for group in groups for e in group if e.score.total is None]
-      if len(errors) == sum(map(len, groups)):
-        raise UserError(f"Every reward failed on the set {name!r}: {errors[0]}")
-      if errors:
-        logging.warning("%d rewards failed on the set %r: %s", len(errors), name, errors[0])
+      if report := describe_failures(groups):
+        if all(episode.score.total is None for group in groups for episode in group):
+          raise UserError(f"On the set {name!r}, {report}\nMend the reward, and run this again.")
+        logging.warning("On the set %r, %s", name, report)
       summaries[name] = summarize(
         groups,
         error_penalty=self.config.reward.error_penalty,
@@ -46,12 +45,12 @@ class Evaluator:
       )
       samples[name] = [[sample_record(episode) for episode in group] for group in groups]
     summary = {**next(iter(summaries.values())), "sets": summaries}
-    write_json(path, {"summary": summary, "samples": samples})
+    files.write_json(path, {"summary": summary, "samples": samples})
     return summary
 
   def compare(self, before: Path, after: Path) -> dict[str, Any]:
     """Returns the contents of `eval.json` from two saved evaluations."""
-    saved = [json.loads(path.read_text()) for path in (before, after)]
+    saved = [files.read_json(path) for path in (before, after)]
     first_set = next(iter(self.sets))
     gain = paired_gain(
       *([_graded(group) for group in result["samples"][first_set]] for result in saved),
@@ -72,13 +71,30 @@ class Validation:
   def __call__(self, run: Handle, metrics: Mapping[str, float]) -> dict[str, float] | None:
     if run.step % self.every:
       return None
-    summary = self.evaluator.evaluate(run, self.folder / f"validation-{run.step}.json")
+    try:
+      summary = self.evaluator.evaluate(run, self.folder / f"validation-{run.step}.json")
+    except UserError as error:
+      # Raising would lose this step. If the reward is dead, the next one stops the run, saved.
+      logging.warning("Step %d has no validation. %s", run.step, error)
+      return None
     return {
       f"eval/{name}/{key}": value
       for name, result in summary["sets"].items()
       for key, value in result.items()
       if isinstance(value, float)
     }
+
+
+def forget_evaluations(folder: Path, after: int) -> None:
+  """Clears the way for the steps that run again. A finished run's results only change name."""
+  with files.writing(folder):
+    for path in list(folder.glob("*.json")):
+      kind, _, step = path.stem.partition("-")
+      if step.isdecimal() and int(step) > after:
+        if kind == "validation":
+          path.unlink()
+        elif kind == "test":
+          path.rename(files.unused(folder, f"replaced-{path.stem}-{{}}.json"))
 
 
 def _graded(records: Sequence[Mapping[str, Any]]) -> Group:

@@ -1,15 +1,16 @@
 """What a recipe is given: a config with its names resolved, and the steps common to recipes."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import optax
+from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm.checkpoints.export import export_model
-from rl_lm.checkpoints.workdir import Workdir, write_json
+from rl_lm.checkpoints.files import read_json
+from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.model.card import ModelCard
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.training.evaluator import Evaluator
@@ -61,7 +62,10 @@ class Job:
     before, after = (workdir.evaluations / f"test-{step}.json" for step in (0, run.step))
     if not after.exists():
       self.test.evaluate(run, after)
-    results = self.test.compare(before, after)
-    if not workdir.eval.exists() or json.loads(workdir.eval.read_text()) != results:
-      write_json(workdir.eval, results)
+    if before.exists():
+      results = self.test.compare(before, after)
+    else:
+      logging.warning("%s is gone, so the results have no `before`.", before)
+      results = {"after": read_json(after)["summary"]}
+    workdir.write_results(results)
     return results

@@ -1,6 +1,7 @@
 """A step's numbers and samples, as they go into the logs."""
 
 import collections
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
   tallies = [_tallies(episode) for episode in episodes]
   tallies += [{"flat_groups": Tally(is_flat(group), 1)} for group in groups]
   return {
+    "reward": math.nan,  # Logged as null if every reward failed.
     **means(tallies),
     "completion_tokens": sum(int(episode.chosen.sum()) for episode in episodes),
     "failed_rewards": sum(episode.score.total is None for episode in episodes),

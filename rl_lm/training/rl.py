@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 import optax
-from absl import logging
 from ml_collections import ConfigDict
 
-from rl_lm.errors import UserError
 from rl_lm.optim import iso_metrics
 from rl_lm.rollout.seams import Annotator, Collector, Hook, PromptSource
 from rl_lm.rollout.seeds import Stream
+from rl_lm.training.failures import RewardFailures
 from rl_lm.training.learner import Learner
 from rl_lm.training.metrics import means, rollout_metrics, sample_records
 from rl_lm.training.run import Run
@@ -41,45 +40,39 @@ def train_rl(run: Run, stage: Stage, method: Method, config: ConfigDict) -> None
     run, method.objective, method.optimizer, run.temperature, config.rollout.max_new_tokens
   )
   seams = [method.source, method.collector, method.advantage, *method.annotators, *method.hooks]
-  for step in stage.run(learner, [*seams, *method.stateful]):
-    started = time.perf_counter()
-    groups = method.collector(method.source.examples(config.rollout.prompts_per_step, run), run)
-    _report_failures(groups, stage, step)
-    sampler_head = learner.sampler_head()
-    method.source.observe(groups)
-    sampled = time.perf_counter()
+  check_rewards = RewardFailures(config.reward.patience, stage.steps)
+  with stage.run(learner, [*seams, *method.stateful]) as steps:
+    for step in steps:
+      started = time.perf_counter()
+      with stage.reading():
+        groups = method.collector(method.source.examples(config.rollout.prompts_per_step, run), run)
+        check_rewards(groups, step)
+        sampler_head = learner.sampler_head()
+        method.source.observe(groups)
+        sample_seconds = time.perf_counter() - started
+        for annotator in method.annotators:
+          groups = _annotated(groups, annotator, run)
+        groups = _with_advantages(groups, method.advantage)
 
-    for annotator in method.annotators:
-      groups = _annotated(groups, annotator, run)
-    groups = [
-      [e.with_columns(advantage=np.asarray(a, np.float32)) for e, a in zip(*pair, strict=True)]
-      for pair in zip(groups, method.advantage(groups), strict=True)
-    ]
-    tallies = []
-    for minibatch in _minibatches(groups, config.rl.minibatches, config.rl.epochs, run):
-      tallies += learner.update(minibatch, sampler_head)
-    jax.block_until_ready(run.params)
-    run.step = step
+      tallies = []
+      for minibatch in _minibatches(groups, config.rl.minibatches, config.rl.epochs, run):
+        tallies += learner.update(minibatch, sampler_head)
+      jax.block_until_ready(run.params)
+      run.step = step
 
-    metrics = rollout_metrics(groups) | means(tallies)
-    metrics |= {"sample_seconds": sampled - started, "step_seconds": time.perf_counter() - started}
-    metrics |= {name: float(x) for name, x in iso_metrics(run.optimizer_states["policy"]).items()}
-    for hook in method.hooks:
-      metrics |= hook(run, metrics) or {}
-    stage.log(metrics, sample_records(groups, config.log.groups))
+      metrics = rollout_metrics(groups) | means(tallies)
+      metrics |= {"sample_seconds": sample_seconds, "step_seconds": time.perf_counter() - started}
+      metrics |= {name: float(x) for name, x in iso_metrics(run.optimizer_states["policy"]).items()}
+      for hook in method.hooks:
+        metrics |= hook(run, metrics) or {}
+      stage.log(metrics, sample_records(groups, config.log.groups))
 
 
-def _report_failures(groups: Sequence[Group], stage: Stage, step: int) -> None:
-  """Warns of failed rewards. If all failed, saves the steps before this one and stops."""
-  scores = [episode.score for group in groups for episode in group]
-  if errors := [score.error for score in scores if score.total is None]:
-    report = f"Step {step}: {len(errors)} of {len(scores)} rewards failed: {errors[0]}"
-    if len(errors) < len(scores):
-      logging.warning("%s", report)
-      return
-    if step > 1 and step - 1 not in stage.store.steps():
-      stage.save()
-    raise UserError(f"{report}\nMend the reward. The same command then goes on from this step.")
+def _with_advantages(groups: Sequence[Group], advantage: Advantage) -> list[Group]:
+  return [
+    [e.with_columns(advantage=np.asarray(a, np.float32)) for e, a in zip(*pair, strict=True)]
+    for pair in zip(groups, advantage(groups), strict=True)
+  ]
 
 
 def _annotated(groups: Sequence[Group], annotator: Annotator, run: Run) -> list[Group]:

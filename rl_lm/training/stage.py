@@ -1,24 +1,23 @@
-"""What every stage does round its steps: resume, log, show progress and save."""
+"""What every stage does round its steps: resume, log, show progress, save and stop."""
 
-import json
-import math
-import os
+import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from pathlib import Path
+from concurrent.futures import Future
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import tensorboardX
+from absl import logging
 from ml_collections import ConfigDict
 
-from rl_lm.checkpoints.store import CheckpointStore
+from rl_lm import signals
 from rl_lm.checkpoints.workdir import Workdir
-from rl_lm.errors import UserError
-from rl_lm.rollout.seams import Stateful
+from rl_lm.training.best import Best
+from rl_lm.training.evaluator import forget_evaluations
 from rl_lm.training.learner import Learner
+from rl_lm.training.logs import Logs
 from rl_lm.training.progress import progress_bar
+from rl_lm.training.state import State
 
 _SHOWN = ("reward", "entropy", "acceptance", "loss")
 
@@ -33,104 +32,109 @@ class Stage:
   """
 
   def __init__(self, workdir: Workdir, name: str, steps: int, config: ConfigDict) -> None:
-    self.name, self.steps, self._workdir = name, steps, workdir
-    self._save_every, self._profile_step = config.checkpoint.every, config.log.profile_step
-    self.store = CheckpointStore(workdir.checkpoints / name, config.checkpoint.keep)
-    self._logs = workdir.path if name == "rl" else workdir.path / name
-    self._tensorboard = workdir.tensorboard / name
-    self._writer: Any = None
-    self._bar: Any = None
+    self.name, self.steps, self._workdir, self._config = name, steps, workdir, config
+    self._write: Future[None] | None = None
+    self._has_reading_part = False
+    self._record: dict[str, Any] = {}  # Of the last finished step.
+    self._at_rest = False  # Whether the arrays are still that step's.
 
   @property
   def started(self) -> bool:
     """Whether it has a checkpoint to resume from."""
-    return bool(self.store.steps())
+    return bool(self._workdir.store.steps(self.name))
 
-  def run(self, learner: Learner, seams: Sequence[object] = ()) -> Iterator[int]:
-    """Yields the number of each step left, from 1, and saves when that step's work is done."""
-    self._learner = learner
-    self._stateful = [seam for seam in seams if isinstance(seam, Stateful)]
-    self._cut_logs(self._resume() if self.started else self._start())
-    run = learner.run
-    if run.step == self.steps:
-      if not self.started:
-        self.save()
-      return
-    with (
-      tensorboardX.SummaryWriter(str(self._tensorboard), purge_step=run.step + 1) as self._writer,
-      progress_bar(self.name, self.steps, run.step) as self._bar,
-    ):
-      for step in range(run.step + 1, self.steps + 1):
-        with jax.profiler.trace(self._tensorboard) if step == self._profile_step else nullcontext():
-          yield step
-        if step == self.steps or (self._save_every and step % self._save_every == 0):
-          self.save()
-        self._bar.update()
+  @contextlib.contextmanager
+  def run(self, learner: Learner, seams: Sequence[object] = ()) -> Iterator[Iterator[int]]:
+    """Starts or resumes, and gives the numbers of the steps left, from 1.
+
+    A signal waits for the end of the step, except within `reading`. Whatever stops the stage
+    between steps or within `reading`, the steps that it has finished are saved.
+    """
+    self._open(State(learner, seams))
+    with signals.deferred(), progress_bar(self.name, self.steps, learner.run.step) as self._bar:
+      try:
+        yield self._steps()
+      except BaseException:
+        if self._at_rest and self._record["step"] > max(self._saved, 0):
+          self._save()
+          self._wait()
+          logging.warning("Saved step %d of the %s stage.", self._saved, self.name)
+        raise
+      finally:
+        self._wait()
+
+  @contextlib.contextmanager
+  def reading(self) -> Iterator[None]:
+    """Marks the first part of a step, which changes no weights.
+
+    So a checkpoint can be written meanwhile without a copy, and a signal can cut the part short.
+    """
+    self._has_reading_part = self._at_rest = True
+    with signals.deferred(False):
+      yield
+    self._wait()  # The update is about to reuse the memory that the writer reads.
+    self._at_rest = False
 
   def log(self, metrics: Mapping[str, float], samples: Iterable[Mapping[str, Any]] = ()) -> None:
     """Writes the line of the step that has just ended, and its samples."""
-    step = self._learner.run.step
-    finite = {name: float(x) for name, x in metrics.items() if math.isfinite(x)}
-    for name, value in finite.items():
-      self._writer.add_scalar(name, value, step)
-    self._bar.set_postfix({name: finite[name] for name in _SHOWN if name in finite}, refresh=False)
-    # JSON has no NaN, and a count should stay a whole number.
-    line = {name: x if isinstance(x, int) else finite.get(name) for name, x in metrics.items()}
-    for path, records in zip(self._log_files(), ([line], samples), strict=True):
-      with path.open("a") as file:
-        file.writelines(json.dumps({"step": step, **record}) + "\n" for record in records)
+    step = self._state.run.step
+    self._logs.write(step, metrics, samples)
+    self._bar.set_postfix({k: float(metrics[k]) for k in _SHOWN if k in metrics}, refresh=False)
+    self._best.offer(step, metrics, self._is_due(step), self._config)
 
-  def save(self) -> None:
-    """Saves the models, the optimizer, the stateful seams and how long the logs are."""
-    run = self._learner.run
-    trees = {f"{name}.params": params for name, params in run.params.items()}
-    if jax.tree.leaves(state := run.optimizer_states["policy"]):  # Orbax refuses an empty tree.
-      trees["policy.optimizer"] = state
-    record = {
-      "stage_number": self._number,
-      "step": run.step,
-      "models": list(run.params),
-      "coefficients": {name: float(value) for name, value in run.coefficients.items()},
-      "seams": [seam.get_state() for seam in self._stateful],
-      "log_sizes": [path.stat().st_size for path in self._log_files()],
-    }
-    self.store.save(run.step, trees, record)
+  def _open(self, state: State) -> None:
+    workdir, self._state = self._workdir, state
+    if self.started:
+      checkpoint = workdir.store.recover(self.name)
+      state.restore(checkpoint)
+      self._number, self._saved = checkpoint.record["stage_number"], state.run.step
+      self._best = Best(**checkpoint.record["best"])
+      # A kill may have come between a save and its pruning.
+      workdir.store.prune(self.name, self._config.checkpoint.keep, self._best.step)
+    else:
+      state.start()
+      self._number = len({checkpoint.path.parent for checkpoint in workdir.store.all()})
+      self._saved, self._best = -1, Best()
+    folder = workdir.path if self.name == "rl" else workdir.path / self.name
+    self._logs = Logs(folder, workdir.tensorboard / self.name, state.run.step)
+    if self.name == "rl":
+      forget_evaluations(workdir.evaluations, after=state.run.step)
 
-  def _start(self) -> list[int]:
-    learner, run = self._learner, self._learner.run
-    self._number = len(self._workdir.started_stages())
-    run.step, run.coefficients = 0, dict(learner.objective.coefficients)
-    run.optimizer_states.clear()
-    run.optimizer_states["policy"] = learner.init_state(run.params["policy"])
-    if learner.objective.needs_reference:
-      run.params["reference"] = jax.tree.map(jnp.copy, run.params["policy"])
-    return [0, 0]
+  def _steps(self) -> Iterator[int]:
+    self._finish(self._state.run.step)
+    for step in range(self._state.run.step + 1, self.steps + 1):
+      with signals.deferred(False):
+        pass  # Here a signal that was held back takes effect.
+      if not self._has_reading_part:
+        self._wait()
+      self._at_rest = False
+      with contextlib.ExitStack() as stack:
+        if step == self._config.log.profile_step:
+          stack.enter_context(jax.profiler.trace(self._workdir.tensorboard / self.name))
+        yield step
+      self._finish(step)
+      self._bar.update()
 
-  def _resume(self) -> list[int]:
-    run, state, record = self._learner.run, self._learner.abstract_state, self.store.record()
-    self._number = record["stage_number"]
-    run.params.clear()  # Frees their memory before the saved ones arrive.
-    abstract = {f"{name}.params": run.abstract_params for name in record["models"]}
-    trees = self.store.load(
-      abstract | ({"policy.optimizer": state} if jax.tree.leaves(state) else {})
+  def _is_due(self, step: int) -> bool:
+    every = self._config.checkpoint.every
+    return step == self.steps or bool(every and step and step % every == 0)
+
+  def _finish(self, step: int) -> None:
+    best = dataclasses.asdict(self._best)
+    self._record = self._state.record() | {"stage_number": self._number, "best": best}
+    self._at_rest = True
+    if step > self._saved and (self._is_due(step) or step == self._best.step):
+      self._save()
+
+  def _save(self) -> None:
+    self._wait()
+    self._saved, keep = self._record["step"], self._config.checkpoint.keep
+    self._write = self._workdir.store.save(
+      self.name, self._state.trees(), self._record, keep, self._logs.paths
     )
-    run.params |= {name: trees[f"{name}.params"] for name in record["models"]}
-    run.optimizer_states = {"policy": trees.get("policy.optimizer", state)}
-    run.step, run.coefficients = record["step"], record["coefficients"]
-    if len(record["seams"]) != len(self._stateful):
-      raise UserError("Resume with the same sources, collectors and hooks as the saved run had.")
-    for seam, saved in zip(self._stateful, record["seams"], strict=True):
-      seam.set_state(saved)
-    return record["log_sizes"]
 
-  def _log_files(self) -> list[Path]:
-    return [self._logs / "metrics.jsonl", self._logs / "samples.jsonl"]
-
-  def _cut_logs(self, sizes: Sequence[int]) -> None:
-    """Drops the lines of steps after the checkpoint, which are about to run again."""
-    self._logs.mkdir(parents=True, exist_ok=True)
-    for path, size in zip(self._log_files(), sizes, strict=True):
-      if not path.exists():
-        path.touch()
-      elif path.stat().st_size > size:
-        os.truncate(path, size)
+  def _wait(self) -> None:
+    """Waits for the background write, and raises its error."""
+    write, self._write = self._write, None
+    if write:
+      write.result()

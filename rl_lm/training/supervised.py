@@ -35,8 +35,9 @@ def train_supervised(
     chosen, turns = np.ones_like(tokens, bool), np.zeros_like(tokens)
     return Episode(example, encode(example), tokens, chosen, turns, off_policy=True)
 
-  for step in stage.run(learner):
-    started = time.perf_counter()
-    tallies = learner.update([demonstration(e) for e in source.examples(batch_size, run)])
-    run.step = step
-    stage.log({**means(tallies), "step_seconds": time.perf_counter() - started})
+  with stage.run(learner) as steps:
+    for step in steps:
+      started = time.perf_counter()
+      tallies = learner.update([demonstration(e) for e in source.examples(batch_size, run)])
+      run.step = step
+      stage.log({**means(tallies), "step_seconds": time.perf_counter() - started})
