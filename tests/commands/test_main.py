@@ -1,6 +1,7 @@
 """The command line: its modes, and what it says to a mistake."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -45,7 +46,7 @@ def test_the_modes_in_turn(flags, tmp_path, capsys):
   assert [line["noted"] for line in read_lines(run / "metrics.jsonl")] == [1, 1, 1]
   trained = json.loads((run / "eval.json").read_text())
 
-  assert main([workdir, "--mode=eval"]) == 0
+  assert main([workdir, "--mode=eval", f"--config={run / 'config.json'}"]) == 0
   assert json.loads((run / "eval.json").read_text()) == {"after": trained["after"]}
   assert json.loads((run / "evaluations/replaced-eval-1.json").read_text()) == trained
 
@@ -59,11 +60,12 @@ def test_the_modes_in_turn(flags, tmp_path, capsys):
   assert greedy_sample(flags[0], f"--config.model.name={run / 'hf'}") == from_checkpoint
 
   for mode, named in (("eval", "is not a folder"), ("export", "that run's own model")):
-    assert main([workdir, f"--mode={mode}", "--config.model.name=/no/such/folder"]) == 2
+    assert main([*flags, f"--mode={mode}", "--config.model.name=/no/such/folder"]) == 2
     assert named in capsys.readouterr().err
   assert main([workdir, "--mode=export", "--config.export.dtype=bfloat16"]) == 0
   weights = safetensors.numpy.load_file(run / "hf/model.safetensors")
   assert all(weight.dtype == jnp.bfloat16 for weight in weights.values())
+  assert (run / "exports/rl-3-float32-1/model.safetensors").exists()
   (run / "report.html").unlink()
   assert main([workdir, "--mode=report"]) == 0
   assert "noted" in (run / "report.html").read_text()
@@ -97,7 +99,16 @@ def test_the_modes_in_turn(flags, tmp_path, capsys):
     ("--config.eval.every=2", "data.validation"),
     ("--config.mesh.tensor=8", "needs 8 devices"),
     ("--mode=dance", "dance"),
-    ("--wrokdir=x", "wrokdir"),
+    ("--wrokdir=x", "Did you mean '--workdir'"),
+    ("--rl.steps=3", "Did you mean '--config.rl.steps'"),
+    ("--config.group_size=3", "Did you mean 'rollout.group_size'"),
+    ("--config.rl=3", "It is a section"),
+    ("--config.seed=99999999999999999999", "seed is"),
+    ("--config.eval.correct_at=nan", "eval.correct_at"),
+    ("--config.reward.timeout=-1", "reward.timeout"),
+    ("--config.rl.hooks=functools:partial", "created with no arguments"),
+    ("--prompt=Hello", "--mode=sample"),
+    ("--checkpoint=best", "Training resumes the newest"),
     ("rl.steps=3", "not a flag"),
   ],
 )
@@ -105,6 +116,27 @@ def test_a_mistake_is_named_and_writes_nothing(flags, flag, named, tmp_path, cap
   assert main([*flags, flag]) == 2
   assert named in capsys.readouterr().err
   assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+  ("name", "text", "named"),
+  [
+    ("c.json", '{"optimiser": {"name": "muon"}}', "Did you mean 'optimizer.name'"),
+    ("c.json", '{"steps": 5}', "'rl.steps'"),
+    ("c.json", '{"rl": {"step": 5}}', "Did you mean 'rl.steps'"),
+    ("c.json", '{"rl": {"steps": true}}', "rl.steps is True"),
+    ("c.json", '{"rl": {"steps": 2.5}}', "steps"),
+    ("c.json", '{"data": {"train": null}}', "data.train is None"),
+    ("c.json", '{"rollout": {"stop_strings": "END"}}', "must be a list"),
+    ("c.json", "[1]", "Cannot load the config"),
+    ("c.py", "def get_config(): pass", "returned NoneType"),
+    ("c.py", "raise SystemExit(0)", "SystemExit"),
+  ],
+)
+def test_a_mistake_in_a_config_file_is_named(name, text, named, tmp_path, capsys):
+  (tmp_path / name).write_text(text)
+  assert main([f"--config={tmp_path / name}", f"--workdir={tmp_path / 'run'}"]) == 2
+  assert named in capsys.readouterr().err
 
 
 def test_a_bad_row_is_reported_before_the_model_is_looked_for(flags, tmp_path, capsys):
@@ -152,12 +184,19 @@ def test_gold_answers_that_the_checker_cannot_read_are_reported_first(flags, cap
 
 def test_the_process_exits_with_status_2_and_no_traceback():
   command = [sys.executable, "-m", "rl_lm.main", "--workdir=unused", "--config.sed=1"]
-  done = subprocess.run(command, capture_output=True, text=True)
-  assert done.returncode == 2
-  assert done.stderr == "error: The config has no key sed. Did you mean 'seed'?\n"
+  environment = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
+  done = subprocess.run(command, capture_output=True, text=True, env=environment)
+  imports, _, message = done.stderr.partition("error: ")
+  assert (done.returncode, message) == (2, "The config has no key sed. Did you mean 'seed'?\n")
+  assert "rl_lm.config" in imports and "jax" not in imports and "Traceback" not in imports
 
 
-def test_the_pure_packages_import_nothing_heavy():
-  code = "import sys, rl_lm; rl_lm.optim, rl_lm.objectives, rl_lm.merging; print(*sys.modules)"
-  loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-  assert "optax" in loaded and not {"flax", "transformers", "orbax"} & set(loaded)
+def test_heavy_libraries_are_imported_only_when_needed():
+  code = (
+    "import sys, rl_lm; rl_lm.optim, rl_lm.objectives, rl_lm.merging; print(*sys.modules);"
+    "import rl_lm.commands.modes; print(*sys.modules)"
+  )
+  lines = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+  pure, whole = (set(line.split()) for line in lines)
+  assert "optax" in pure and not {"flax", "transformers"} & pure
+  assert "flax" in whole and not {"orbax.checkpoint", "tensorboardX"} & whole

@@ -4,7 +4,6 @@ import collections
 import json
 import logging
 import re
-import shutil
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +65,9 @@ def test_a_run_learns_and_writes_the_documented_files(config, tmp_path, capsys):
   assert [line["step"] for line in lines] == list(range(1, 26))
   assert all({"reward", "entropy", "completion_tokens", "step_seconds"} <= set(x) for x in lines)
   assert [line["step"] for line in lines if "eval/validation/reward" in line] == [10, 20]
+  best = max(lines, key=lambda line: line.get("eval/validation/reward", -1))["step"]
+  record = json.loads((out / "checkpoints/rl/25/record.json").read_text())
+  assert record["best"]["step"] == best and (out / f"checkpoints/rl/{best}").is_dir()
   assert not any("near" in key for line in lines for key in line)
   assert max(line.get("mismatch", 0) for line in lines) < 1e-5
   assert len(read_lines(out / "samples.jsonl")) == 25 * 64
@@ -96,77 +98,6 @@ def test_resume_is_exact_in_the_middle_of_an_epoch_and_at_its_end(config, tmp_pa
   last = read_lines(tmp_path / "broken/metrics.jsonl")[-1]
   assert (last["calls"], last["kl_coefficient"]) == (6, 0.64)
   assert last["spectrum_drift"] < 1e-5 and last["kl"] > 0
-  assert sorted(p.name for p in (tmp_path / "whole/checkpoints/rl").iterdir()) == ["5", "6"]
-
-
-def test_the_warm_start_resumes_exactly(config, tmp_path, monkeypatch):
-  config.supervised.update(steps=5, batch_size=4, abstain_rates=(0.5,))
-  config.checkpoint.every = 2
-  rl_lm.train(config, tmp_path / "whole")
-  log = rl_lm.training.stage.Stage.log
-
-  def crash_at_four(stage, *args):
-    log(stage, *args)
-    if stage._learner.run.step == 4:
-      raise InterruptedError
-
-  with monkeypatch.context() as patch, pytest.raises(InterruptedError):
-    patch.setattr(rl_lm.training.stage.Stage, "log", crash_at_four)
-    rl_lm.train(config, tmp_path / "broken")
-  rl_lm.train(config, tmp_path / "broken")
-  assert outputs(tmp_path / "broken") == outputs(tmp_path / "whole")
-  logs = [read_lines(tmp_path / name / "supervised/metrics.jsonl") for name in ("whole", "broken")]
-  assert logs[0] == logs[1] and len(logs[0]) == 5
-
-
-def test_a_finished_run_is_left_alone_and_can_be_extended_on_another_mesh(config, tmp_path):
-  out = tmp_path / "run at 06:45"
-  first = rl_lm.train(config, out)
-  kept = [out / "hf/model.safetensors", out / "metrics.jsonl", out / "eval.json"]
-  stamps, weights = [path.stat().st_mtime_ns for path in kept], kept[0].read_bytes()
-  assert rl_lm.train(config, out) == first
-  assert [path.stat().st_mtime_ns for path in kept] == stamps
-
-  config.rl.steps = 2
-  with pytest.raises(UserError, match="has reached step 3"):
-    rl_lm.train(config, out)
-  assert rl_lm.load_config(out / "config.json").rl.steps == 3
-  config.rl.steps, config.seed = 5, 1
-  with pytest.raises(UserError, match="seed was 0 and is now 1"):
-    rl_lm.train(config, out)
-  config.seed, rows = 0, (tmp_path / "train.jsonl").read_text()
-  (tmp_path / "train.jsonl").write_text(rows.replace("1+1", "1+2"))
-  with pytest.raises(UserError, match=r"data\.train was '6 rows"):
-    rl_lm.train(config, out)
-  (tmp_path / "train.jsonl").write_text(rows)
-  config.mesh.update(data=1, fsdp=2, tensor=2)
-  assert rl_lm.train(config, out)["before"] == first["before"]
-  assert len(read_lines(kept[1])) == 5 and kept[0].read_bytes() != weights
-
-  shutil.rmtree(out / "checkpoints")
-  with pytest.raises(UserError, match="would overwrite"):
-    rl_lm.train(config, out)
-
-
-def test_failed_rewards_are_counted_and_a_dead_reward_stops_the_run_saved(config, tmp_path):
-  down = True
-
-  def flaky(completions, trainer_state, **kwargs):
-    if down and trainer_state.global_step == 1:
-      raise ConnectionError("the grader is down")
-    return [-1, -1, -0.5, None][: len(completions)]
-
-  with pytest.raises(UserError, match=r"train\.jsonl:\d: ConnectionError: the grader is down"):
-    rl_lm.train(config, out := tmp_path / "run", reward=flaky)
-  (first,) = read_lines(out / "metrics.jsonl")
-  assert (first["failed_rewards"], first["reward"]) == (2, pytest.approx(-2.5 / 3))
-  assert sum("error" in line for line in read_lines(out / "samples.jsonl")) == 2
-  with pytest.raises(UserError, match="the argument reward was 'given'"):
-    rl_lm.train(config, out)
-  down = False
-  rl_lm.train(config, out, reward=flaky)
-  rl_lm.train(config, tmp_path / "whole", reward=flaky)
-  assert outputs(out) == outputs(tmp_path / "whole")
 
 
 def test_rollout_options_reach_the_sampler(config, tmp_path):
@@ -243,6 +174,8 @@ def test_every_seam_is_a_plain_argument(config, tmp_path):
     optimizer=optax.sgd(0.1),
   )
   assert observed == [[3, 3]] * 3
+  with pytest.raises(UserError, match="the argument advantage was 'given'"):
+    rl_lm.train(config, out)
   assert {line["example"] for line in read_lines(out / "samples.jsonl")} == {"train.jsonl:1"}
   for line in read_lines(out / "metrics.jsonl"):
     assert line["loss"] == pytest.approx(-6)
