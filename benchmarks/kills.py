@@ -26,6 +26,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from tqdm.auto import tqdm
+
 WARM_STEPS, RL_STEPS = 12, 12
 _KILLS_PER_WORKDIR = 7
 _SLOW_IMPORTS = [
@@ -92,6 +94,7 @@ def _command_line(flags: list[str], log: str) -> None:
   descriptor = os.open(log, os.O_WRONLY)
   os.dup2(descriptor, 1)
   os.dup2(descriptor, 2)
+  tqdm.set_lock(threading.RLock())  # Its default is a semaphore, which each kill would leak.
   sys.argv[1:] = flags
   runpy.run_module("rl_lm.main", run_name="__main__")
 
