@@ -1,6 +1,8 @@
 """Text to token ids and back, through a transformers tokenizer and its chat template."""
 
 import datetime
+import functools
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 from rl_lm.errors import UserError
 from rl_lm.types import Messages
 
-# For templates that state the date. The real one would change prompts overnight, and on a resume.
+_DATE_CALL = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 _TODAY = datetime.datetime(2024, 7, 26)
 
 
@@ -56,8 +58,9 @@ class Tokenizer:
     if not isinstance(prompt, str):
       if not self.has_chat_template:
         raise UserError("The prompt is a chat, but the model's tokenizer has no chat template.")
+      template = _with_fixed_date(self.backend.get_chat_template())
       prompt = self.backend.apply_chat_template(
-        list(prompt), tokenize=False, add_generation_prompt=True, strftime_now=_TODAY.strftime
+        list(prompt), chat_template=template, tokenize=False, add_generation_prompt=True
       )
     ids, bos = self.encode(str(prompt)), (self.backend.bos_token_id,)
     return bos + ids if self._adds_bos and ids[:1] != bos else ids
@@ -69,6 +72,12 @@ class Tokenizer:
       skip_special_tokens=not keep_special,
       clean_up_tokenization_spaces=False,
     )
+
+
+@functools.cache
+def _with_fixed_date(template: str) -> str:
+  """The real date would change prompts overnight, and on a resume."""
+  return _DATE_CALL.sub(lambda call: _TODAY.strftime(call[1]), template)
 
 
 def byte_tokenizer() -> Tokenizer:
