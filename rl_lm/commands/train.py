@@ -139,7 +139,7 @@ def _prepare(
   validation = datasets.read_sets(config, data.validation, "validation", scorer.needs_answer)
   if validation and not config.eval.every:
     raise UserError("data.validation is read every eval.every steps, which is 0. Set it.")
-  shown = []
+  shown: Sequence[Example] = []
   if warm.steps:
     shown = datasets.read_source(config, warm.data or data.train, "train", True, warm.target_field)
   validation = datasets.keep_apart(examples + shown, validation, test)

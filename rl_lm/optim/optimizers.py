@@ -12,6 +12,10 @@ from rl_lm.types import PyTree
 OPTIMIZERS = ("adamw", "muon", "iso_adamw", "iso_muon")
 
 
+class BoundedOptimizer(optax.GradientTransformationExtraArgs):
+  """One whose step is bounded by its rate, so that a moderate gradient cannot give NaN."""
+
+
 def make_optimizer(
   name: str,
   learning_rate: optax.ScalarOrSchedule,
@@ -21,7 +25,7 @@ def make_optimizer(
   eps: float = 1e-8,
   weight_decay: float = 0.0,
   max_grad_norm: float = 0.0,
-) -> optax.GradientTransformationExtraArgs:
+) -> BoundedOptimizer:
   """Returns clipping, then Adam's or Muon's direction, then weight decay, then the rate.
 
   Muon takes each layer's kernel, or under ISO each frame, on its own, with optax's momentum and
@@ -59,7 +63,7 @@ def make_optimizer(
     optax.add_decayed_weights(weight_decay, _decays) if weight_decay else optax.identity(),
     optax.scale_by_learning_rate(learning_rate),
   )
-  return isospectral(optimizer) if name.startswith("iso_") else optimizer
+  return BoundedOptimizer(*(isospectral(optimizer) if name.startswith("iso_") else optimizer))
 
 
 def _clip(max_norm: float) -> optax.GradientTransformation:

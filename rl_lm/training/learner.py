@@ -1,6 +1,5 @@
 """One optimizer step on a minibatch of episodes."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -12,8 +11,12 @@ from absl import logging
 from rl_lm.data.packing import pack
 from rl_lm.mesh import abstract_weights, shard_rows
 from rl_lm.objectives import episode_weights
+from rl_lm.optim.optimizers import BoundedOptimizer
 from rl_lm.training.run import Run
 from rl_lm.types import Batch, Episode, Objective, PyTree, Tally
+
+# Adam squares a gradient, and ISO first multiplies it by singular values. Neither may overflow.
+_LARGEST_NORM = 1e12
 
 
 class Learner:
@@ -48,7 +51,7 @@ class Learner:
     self._zeros = jax.jit(lambda: optax.tree.zeros_like(abstract), out_shardings=weights)
     self._accumulate = jax.jit(self._add_gradient, donate_argnums=0, out_shardings=(weights, None))
     self._norm = jax.jit(optax.tree.norm)
-    self._apply = jax.jit(self._step, donate_argnums=(0, 1), out_shardings=(weights, state))
+    self._apply = jax.jit(self._step, donate_argnums=(0, 1), out_shardings=(weights, state, None))
 
   def sampler_head(self) -> jax.Array | None:
     """Returns a copy of the output head, if the objective must rebuild the sampler's logits."""
@@ -77,16 +80,20 @@ class Learner:
   def update(
     self, episodes: Sequence[Episode], sampler_head: jax.Array | None = None
   ) -> list[Mapping[str, Tally]]:
-    """Takes one step, unless the gradient is not finite: then no state changes."""
+    """Takes one step, unless it is not finite: then no state changes."""
     run = self.run
     gradient, tallies = self.gradient(episodes, sampler_head)
     norm = float(self._norm(gradient))
-    if not math.isfinite(norm):
-      logging.warning("Step %d: the gradient is not finite, so it was not applied.", run.step + 1)
+    if applied := norm < _LARGEST_NORM:
+      run.params["policy"], run.optimizer_states["policy"], applied = self._apply(
+        run.params["policy"], run.optimizer_states["policy"], gradient
+      )
+    if not applied:
+      logging.warning(
+        "Step %d: an update is not finite (gradient norm %g), so it was not applied.",
+        *(run.step + 1, norm),
+      )
       return [{"skipped_updates": Tally(1, 1)}]
-    run.params["policy"], run.optimizer_states["policy"] = self._apply(
-      run.params["policy"], run.optimizer_states["policy"], gradient
-    )
     return [
       *tallies,
       {"loss": Tally(0, 1), "grad_norm": Tally(norm, 1), "skipped_updates": Tally(0, 1)},
@@ -117,6 +124,15 @@ class Learner:
     }
     return gradient | others, metrics
 
-  def _step(self, params: PyTree, state: PyTree, gradient: PyTree) -> tuple[PyTree, PyTree]:
-    updates, state = self._optimizer.update(gradient, state, params)
-    return optax.apply_updates(params, updates), state
+  def _step(self, params: PyTree, state: PyTree, gradient: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+    updates, new_state = self._optimizer.update(gradient, state, params)
+    new = optax.apply_updates(params, updates), new_state
+    if isinstance(self._optimizer, BoundedOptimizer):
+      return *new, True
+    # This holds the old state beside the new, so only an optimizer that we don't know pays for it.
+    # Its state may hold an infinity on purpose, as a best loss so far.
+    sound = [jnp.isfinite(x).all() for x in jax.tree.leaves(new[0])]
+    sound += [~jnp.isnan(x).any() for x in jax.tree.leaves(new_state)]
+    applied = jnp.stack(sound).all()
+    params, state = optax.tree.where(applied, new, (params, state))
+    return params, state, applied

@@ -102,9 +102,17 @@ def test_a_fully_masked_episode_is_not_in_the_denominator():
   assert optax.tree.norm(learner.gradient([masked])[0]) == 0
 
 
-def test_a_non_finite_gradient_changes_no_state():
-  objective = Objective(lambda stats, batch, _: (jnp.sum(stats.logprob) * jnp.inf, {}))
-  learner = learner_for(run := tiny_run(), objective)
+@pytest.mark.parametrize(
+  ("scale", "optimizer"),
+  [
+    (np.inf, optim.make_optimizer("adamw", 1e-2)),
+    (1e15, optim.make_optimizer("adamw", 1e-2)),
+    (1.0, optax.adam(1e-2, eps_root=-1.0)),  # A finite gradient, and the root of a negative.
+  ],
+)
+def test_a_non_finite_update_changes_no_state(scale, optimizer):
+  objective = Objective(lambda stats, batch, _: (jnp.sum(stats.logprob) * scale, {}))
+  learner = learner_for(run := tiny_run(), objective, optimizer)
   before = jax.tree.map(np.array, (run.params, run.optimizer_states))
   assert means(learner.update(EPISODES[:1])) == {"skipped_updates": 1}
   jax.tree.map(np.testing.assert_array_equal, (run.params, run.optimizer_states), before)
