@@ -13,6 +13,7 @@ from rl_lm import tasks
 from rl_lm.data import read_examples
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
+from rl_lm.rewards.maths import is_whole_gold
 from rl_lm.rollout.fitting import fitting as fitting
 from rl_lm.types import Example
 
@@ -35,7 +36,14 @@ def read_source(
     prompt_field=data.prompt_field,
     answer_field=answer_field or data.answer_field,
     require_answer=need_answer,
+    is_readable=is_whole_gold if _grades_maths(config.reward) and not answer_field else bool,
   )
+
+
+def _grades_maths(reward: ConfigDict) -> bool:
+  """Only then is `null` or an odd brace a fault: to another reward it may be the answer."""
+  names = set(re.findall(r"[\w:./]+", str(reward.name)))
+  return reward.checker in ("math", "integer") and bool(names & {"math", "binary", "ternary"})
 
 
 def read_sets(config: ConfigDict, sources: str, split: str, need_answer: bool) -> Sets:

@@ -24,8 +24,9 @@ ANSWER_FIELDS = (*_FINAL_ANSWERS, "solution", "solution_text", "target")
 # Columns without which a question usually cannot be answered.
 _COMPANIONS = ("context", "passage", "input", "options", "choices")
 
-# A column in a template. Braces round anything else, as in `\boxed{}`, are text.
-PLACEHOLDER = re.compile(r"\{(\w[\w. -]*)\}")
+# A column in a template. Braces round anything else, as in `\boxed{}`, are text. So is
+# `\boxed{answer}`, which would otherwise hand the model its answer.
+PLACEHOLDER = re.compile(r"(?<!\\boxed)\{(\w[\w. -]*)\}")
 _THOUSANDS_OR_DECIMALS = re.compile(r"\s*-?[1-9]\d{0,2}[.,]\d{3}\s*")
 _ABSENT = object()
 

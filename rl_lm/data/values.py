@@ -43,11 +43,9 @@ def read_prompt(row: Row, name: str) -> str | Messages:
 
 
 def read_answer(row: Row, name: str, required: bool) -> str | None:
-  """Returns the column `name` as it was typed."""
+  """Returns the column `name` as it was typed, or None if it is blank."""
   value = get(row.fields, name)
   if is_blank(value):
-    if required:
-      raise UserError(f"the answer {name!r} is missing or empty. Fill it in or remove the row.")
     return None
   if isinstance(value, str):
     if value in _SPREADSHEET_ERRORS and required:

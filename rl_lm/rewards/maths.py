@@ -19,6 +19,7 @@ _BOX_TOKEN = re.compile(r"\\boxed\s*+\{|\\.|[{}]")
 _ESCAPE = re.compile(r"\\.")
 # JSON reads "\frac" and "\boxed", typed with one backslash, as control characters.
 _EATEN_BACKSLASH = re.compile(r"\frac|\x08oxed|\x08egin")
+_MISSING = ("", "nan", "n/a", "null")  # How tables write a missing value.
 _IN_A_BASE = re.compile(r"(?:\\boxed\{)?-?[0-9]+_\{?([0-9]+)\}*")
 _CHOICE = re.compile(r"(?:\\text(?:bf)?\{)?\(?([A-J])\)?\}?")
 _STATED_CHOICE = re.compile(r"[Aa]nswer(?: is|:)[\s:*]*+\(?([A-J])\)?[\s*.]*+\Z")
@@ -68,7 +69,7 @@ def gold_answer(gold: str | float) -> str:
   _, *marked = _GOLD_LINE.split(text.rpartition("\n")[2])
   answer = marked_answer(text) or (marked[-1].strip() if marked else text)
   answer = _without_full_stop(answer)
-  if answer.lower() in ("", "nan", "n/a", "null"):  # How tables write a missing value.
+  if answer.lower() in _MISSING:
     raise UserError(
       f"The gold answer is missing ({typed!r:.80}). Check data.answer_field and the row."
     )
@@ -78,6 +79,17 @@ def gold_answer(gold: str | float) -> str:
       f"The gold answer {typed[:80]!r} has lost a brace or a backslash. Mend the row."
     )
   return plain_number(answer) or answer
+
+
+def is_whole_gold(gold: str) -> bool:
+  """Whether a gold answer is neither missing nor cut short. Quick enough for every row."""
+  balanced = gold.count("{") == gold.count("}")
+  if balanced and gold.strip().lower() not in _MISSING and not _EATEN_BACKSLASH.match(gold):
+    return True
+  try:
+    return bool(gold_answer(gold))  # The odd brace may be escaped, or outside the final answer.
+  except UserError:
+    return False
 
 
 def check_math(answer: str, gold: str) -> bool | None:

@@ -101,6 +101,15 @@ def test_the_layouts_that_people_have_can_be_mixed(trained_on):
   assert all(math_correct("#### 18", gold) and not math_correct("#### 19", gold) for gold in golds)
 
 
+@pytest.mark.parametrize("gold", [r"\frac{\sqrt{3", "N/A"])
+def test_a_broken_gold_is_dropped_only_if_it_is_maths(trained_on, caplog, gold):
+  whole = [r"\left\{ 1 \right.", r"Open { and \boxed{2}"]
+  pathlib.Path("d.csv").write_text("\nx,".join(["question,answer", *whole, gold]))
+  assert [answer for _, answer in trained_on("d.csv")] == whole
+  assert "Dropped 1 of 3 rows" in caplog.text and "d.csv:4: the answer" in caplog.text
+  assert len(trained_on("d.csv", reward__name="binary", reward__checker="exact")) == 3
+
+
 def test_a_template_from_the_command_line(trained_on):
   assert trained_on("train.jsonl", data__prompt_field="{question}\nA:")[1][0] == "400, and 600?\nA:"
 

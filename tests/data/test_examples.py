@@ -72,14 +72,32 @@ def test_answers_may_be_optional(read):
   assert answers({**GOOD, "answer": ["for", "my", "reward"]}) == [None]
 
 
+@pytest.mark.parametrize("answer", [{}, {"answer": ""}, {"answer": float("nan")}])
+def test_a_few_rows_without_an_answer_are_dropped_and_many_refused(read, caplog, answer):
+  bad, fault = {"prompt": "x", **answer}, "d.jsonl:2: the answer 'answer' is missing or empty"
+  assert len(read(GOOD, bad)) == 1
+  assert len(read(GOOD, bad, bad, *[GOOD] * 37)) == 38
+  assert "Dropped 2 of 40 rows" in caplog.text and fault in caplog.text
+  with pytest.raises(UserError, match=f"{fault}. 2 of the 39 rows"):
+    read(GOOD, bad, bad, *[GOOD] * 36)
+
+
+def test_a_file_is_not_dropped_whole(read):
+  with pytest.raises(UserError, match="1 of the 1 rows"):
+    read({**GOOD, "answer": None})
+
+
+def test_a_template_does_not_put_the_answer_in_its_box(read):
+  assert read(GOOD, prompt_field=r"{prompt} \boxed{answer}")[0].prompt == r"1+1? \boxed{answer}"
+
+
 def test_verl_parquet(tmp_path):
   chat = [{"role": "system", "content": "Be brief.", "name": "rules"}, USER]
   rows = [{"prompt": chat, "reward_model": {"ground_truth": n}} for n in (2, None)]
   pq.write_table(pa.Table.from_pylist(rows), tmp_path / "d.parquet")
   example = read_examples(tmp_path / "d.parquet", require_answer=False)[0]
   assert (example.id, example.prompt, example.answer) == ("d.parquet:1", chat, "2")
-  with pytest.raises(UserError, match=r"d\.parquet:2: the answer 'reward_model\.ground_truth' is"):
-    read_examples(tmp_path / "d.parquet")
+  assert len(read_examples(tmp_path / "d.parquet")) == 1
 
 
 def test_a_chat_may_hold_tool_calls(read):
@@ -104,9 +122,6 @@ def test_a_chat_may_hold_tool_calls(read):
     ({**GOOD, "prompt": "[{'role': 'user', 'con"}, "the prompt 'prompt' starts like chat"),
     ({**GOOD, "prompt": [{**USER, "content": [{"type": "image"}]}]}, "message 1 of 'prompt' is"),
     ({**GOOD, "answer": "#REF!"}, "the answer 'answer' is the spreadsheet error #REF!"),
-    ({"prompt": "x"}, "the answer 'answer' is missing or empty"),
-    ({**GOOD, "answer": ""}, "the answer 'answer' is missing or empty"),
-    ({**GOOD, "answer": float("nan")}, "the answer 'answer' is missing or empty"),
     ({**GOOD, "answer": [1, 2]}, "the answer 'answer' is [1, 2]. Set data.answer_field"),
   ],
 )
