@@ -16,6 +16,8 @@ from rl_lm.types import Messages
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*['"](?:role|content)['"]\s*:""")
+# A cell that was edited in a spreadsheet may hold a real line break or tab.
+_LENIENT_JSON = json.JSONDecoder(strict=False)
 # Parsing Python takes hundreds of times the text's size in memory.
 _LONGEST_LITERAL = 2**18
 _SPREADSHEET_ERRORS = frozenset(("#DIV/0!", "#N/A", "#NAME?", "#NUM!", "#REF!", "#VALUE!"))
@@ -89,7 +91,7 @@ def _as_text(value: Any) -> str:
 
 def _parse_chat(text: str, name: str) -> Any:
   """Reads messages that were saved into one cell, as JSON or as Python prints them."""
-  for parse in (json.loads, _python_literal):
+  for parse in (_LENIENT_JSON.decode, _python_literal):
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
       if not rows.is_too_deep({name: (value := parse(text))}):
         return value

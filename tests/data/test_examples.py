@@ -166,6 +166,11 @@ def test_other_spellings_of_a_chat(read, prompt):
   assert read({**GOOD, "prompt": prompt})[0].prompt == [USER]
 
 
+def test_a_chat_in_a_cell_may_hold_a_line_break(read):
+  [example] = read({**GOOD, "prompt": '[{"role": "user", "content": "a\n\tb"}]'})
+  assert example.prompt == [{**USER, "content": "a\n\tb"}]
+
+
 def test_a_template_joins_columns_that_would_be_left_out(read, caplog):
   row = {"question": "Why?", "context": ["A", "B"], "options": {"A": "x", "B": 2}, "answer": "x"}
   assert read(row)[0].prompt == "Why?"
