@@ -46,6 +46,23 @@ def contract(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
   return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
+def project_few(matrix: jax.Array, x: jax.Array) -> jax.Array:
+  """Multiplies a few rows [N, in] by a matrix [out, in], giving float32 [N, out]."""
+  # On the left, a CPU reads the matrix as it lies. The barrier keeps XLA from swapping back.
+  return jax.lax.optimization_barrier(contract("oi,ni->on", matrix, x.astype(matrix.dtype))).T
+
+
+@jax.jit
+def transpose_kernels(layers: PyTree) -> PyTree:
+  """Returns `params["layers"]` in a form that the decoder multiplies with `project_few`."""
+
+  def transpose(module: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    others = {name: x for name, x in module.items() if name != "kernel"}
+    return others | ({"transposed": module["kernel"].mT} if "kernel" in module else {})
+
+  return {name: transpose(module) for name, module in layers.items()}
+
+
 class Block(nn.Module):
   """Attention and a gated MLP. Submodules are named as in Hugging Face checkpoints."""
 
@@ -59,6 +76,10 @@ class Block(nn.Module):
     norm = functools.partial(nn.RMSNorm, epsilon=arch.norm_eps, dtype=self.dtype)
 
     def dense(name: str, h: jax.Array, width: int, bias: bool) -> jax.Array:
+      weights = self.get_variable("params", name, {})
+      if "transposed" in weights:
+        out = project_few(weights["transposed"], h) + weights.get("bias", 0)
+        return out.astype(self.dtype)
       module = nn.Dense(width, bias, self.dtype, precision=precision_of(self.dtype), name=name)
       return checkpoint_name(module(h), KEPT)
 

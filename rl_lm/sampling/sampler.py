@@ -11,12 +11,12 @@ from jax.sharding import Mesh, NamedSharding
 from rl_lm import mesh as meshes
 from rl_lm.buckets import bucket
 from rl_lm.model.attention import BLOCK
-from rl_lm.model.decoder import Decoder
+from rl_lm.model.decoder import Decoder, transpose_kernels
 from rl_lm.model.fused_attention import attention_for
 from rl_lm.sampling import steps
 from rl_lm.sampling.logits import SamplingParams
 from rl_lm.sampling.rows import Completion, Request
-from rl_lm.sampling.scheduler import Scheduler
+from rl_lm.sampling.scheduler import STEPS, Scheduler
 from rl_lm.sampling.steps import Cache, Drawn
 from rl_lm.types import PyTree
 
@@ -57,6 +57,7 @@ class Sampler:
     devices = meshes.device_count(self._mesh, meshes.ROWS)
     scheduler = Scheduler(requests, sampling, self._max_rows, devices)
     params = _cast_matrices(params, self._decoder.dtype)
+    decoding = self._for_decoding(params, sampling)
     longest = max(len(request.prompt) - 1 for request in requests)
     prefixes = self._new_cache(scheduler.slots, _prefix_bucket(longest))
     cache = self._new_cache(len(scheduler.rows), scheduler.cache_length)
@@ -67,7 +68,7 @@ class Sampler:
         cache = self._keep_rows(cache, kept)
       if scheduler.grow():
         cache = self._lengthen(cache, scheduler.cache_length)
-      cache, *results = self._decode(sampling, params, prefixes, cache, scheduler.inputs())
+      cache, *results = self._decode(sampling, decoding, prefixes, cache, scheduler.inputs())
       drawn, taken = jax.device_get(results)
       for place, row in enumerate(scheduler.rows):
         if row:
@@ -77,6 +78,12 @@ class Sampler:
             completions[row.index], scheduler.rows[place] = row.completion(), None
             on_done()
     return [completions[index] for index in range(len(requests))]
+
+  def _for_decoding(self, params: PyTree, sampling: SamplingParams) -> PyTree:
+    """A CPU rearranges a right-hand matrix for every product, so it pays to transpose them once."""
+    if self._mesh.devices.flat[0].platform != "cpu" or sampling.max_new_tokens <= STEPS:
+      return params
+    return {**params, "layers": transpose_kernels(params["layers"])}
 
   def _fill(self, params: PyTree, prefixes: Cache, by_slot: Mapping[int, Sequence[int]]) -> Cache:
     """Prefills in batches of one size, and the remainder singly: two programs and no idle rows."""

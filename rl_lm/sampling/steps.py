@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from rl_lm.model.attention import MASKED, Attention
-from rl_lm.model.decoder import Attend, Decoder, Layer, contract
+from rl_lm.model.decoder import Attend, Decoder, Layer, contract, project_few
 from rl_lm.sampling.logits import SamplingParams, draw, sampling_logprobs
 from rl_lm.types import NO_ID, Array, Layout, PyTree
 
@@ -103,8 +103,7 @@ def decode(
     positions = (rows.prefix_length + rows.length)[:, None]
     attend = _cached_attention(prefixes, rows)
     hidden, cache, _ = decoder.forward(params, rows.token[:, None], positions, attend, cache)
-    # With the head on the left it is read as it lies; the barrier keeps XLA from swapping back.
-    logits = jax.lax.optimization_barrier(contract("vd,rd->vr", head, hidden[:, 0])).T
+    logits = project_few(head, hidden[:, 0])
     for process in sampling.processors:
       logits = process(logits, rows.token, rows.length)
     logprobs = sampling_logprobs(logits, sampling)
