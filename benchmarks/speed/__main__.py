@@ -2,8 +2,8 @@
 
   python -m benchmarks.speed --trl=PYTHON --tunix=PYTHON [--workloads fixed ragged long_prompt]
 
-Run it from the checkout, on Linux, with nothing else running. Each peer is tried at several
-settings, and the ratios are against the best figure that any of those trials reached.
+Run it from the checkout, on Linux, with nothing else running. A peer has a trial for each of
+its settings, and the ratios are against the best figure that any peer's trial reached.
 """
 
 import argparse
@@ -24,11 +24,17 @@ _BODY, _HEAD = 106_168_320, 28_311_552
 
 _MATMUL_RATE = """
 import timeit, jax
+jax.config.update("jax_platforms", "cpu")
 a, square = jax.numpy.ones((2048, 2048)), jax.jit(lambda a: a @ a)
 print(2 * 2048**3 / min(timeit.repeat(lambda: square(a).block_until_ready(), number=1, repeat=20)))
 """
 _PEER_SETTINGS = {
-  "trl": [{"micro": 2, "attention": "eager"}, {"micro": 4}, {"micro": 8, "cache": "static"}],
+  "trl": [
+    {"micro": 1, "checkpointing": True},
+    {"micro": 2, "attention": "eager"},
+    {"micro": 4},
+    {"micro": 8, "cache": "static"},
+  ],
   "tunix": [{"micro": 1}],
 }
 _COLUMNS = "Trainer|s/step|Tokens/s|Sampling, s|Launch to step 1, s|Peak GB|Matmul share"
@@ -90,7 +96,7 @@ def trials(args: argparse.Namespace) -> Iterator[tuple[str, str, Mapping[str, An
     if python := getattr(args, peer):
       yield from ((python, peer, s, "") for s in getattr(args, f"{peer}_settings"))
   for settings in args.settings:
-    yield sys.executable, "rl_lm", settings, "cache kept"
+    yield sys.executable, "rl_lm", settings, "" if settings else "warm cache"
 
 
 def compare(work: Workload, args: argparse.Namespace, rate: float) -> None:

@@ -10,6 +10,15 @@ import transformers
 import rl_lm
 from benchmarks.speed.workload import LEARNING_RATE, MODEL, Trial, spread_reward
 from rl_lm.rollout.seams import Handle
+from rl_lm.rollout.sources import UniformSource
+from rl_lm.types import Example
+
+
+class InOrder(UniformSource):
+  """Gives each step the prompts that the peers have for it."""
+
+  def examples(self, count: int, run: Handle) -> list[Example]:
+    return [self._examples[run.step * count + i] for i in range(count)]
 
 
 def main() -> None:
@@ -39,7 +48,7 @@ def main() -> None:
     config.optimizer.update(learning_rate=LEARNING_RATE, max_grad_norm=0, measure_spectrum_every=0)
     config.rl.steps = work.steps
     config.update_from_flattened_dict(trial.settings)
-    rl_lm.train(config, data / "run", reward=spread_reward, hooks=[clock])
+    rl_lm.train(config, data / "run", reward=spread_reward, source=InOrder, hooks=[clock])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""One trial of TRL. Settings: `micro` (sequences per backward pass), `attention` and `cache`."""
+"""One trial of TRL.
+
+Settings: `micro` (sequences per backward pass), `attention`, `cache` and `checkpointing`.
+"""
 
 import os
 import tempfile
@@ -50,7 +53,7 @@ def main() -> None:
     "max_grad_norm": 0.0,
     "beta": 0.0,
     "bf16": False,
-    "activation_checkpointing": False,
+    "activation_checkpointing": settings.get("checkpointing", False),
   }
   with tempfile.TemporaryDirectory() as folder:
     quiet = {"output_dir": folder, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}

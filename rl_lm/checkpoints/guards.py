@@ -1,5 +1,6 @@
 """Refuses to train where that would overwrite files, or mix two runs."""
 
+import collections
 import json
 import os
 import re
@@ -49,10 +50,17 @@ def check_can_train(workdir: Workdir, config: ConfigDict) -> None:
       f"rl.steps is {config.rl.steps}, but {workdir.path} has reached step {reached}. "
       "Raise it, or choose a new workdir."
     )
-  if not _rl_has_saved(workdir) and str(read_origin(workdir).get("source")).startswith("rl/"):
+  if (finished := _finished_step(workdir)) > reached and not _rl_was_damaged(workdir):
     raise UserError(
-      f"{workdir.path} holds a finished run whose checkpoints/rl is gone. Training would "
-      "overwrite its logs. Choose a new workdir."
+      f"{workdir.path} holds a finished run whose checkpoints/rl/{finished} is gone. Training "
+      "would overwrite its logs. Choose a new workdir."
+    )
+  held = collections.Counter(checkpoint.path.parent for checkpoint in workdir.store.all())
+  # One more than `keep` is usual, as the best is kept too.
+  if config.checkpoint.keep < min(saved["checkpoint.keep"], max(held.values()) - 1):
+    raise UserError(
+      f"checkpoint.keep was {saved['checkpoint.keep']} and is now {config.checkpoint.keep}, which "
+      f"would delete checkpoints in {workdir.checkpoints}. Set it back, or delete them yourself."
     )
 
 
@@ -92,8 +100,20 @@ def _check_is_free(workdir: Workdir) -> None:
         raise UserError(f"Training would overwrite {path}. Choose a new workdir.")
 
 
+def _finished_step(workdir: Workdir) -> int:
+  """Returns the last RL step that was exported or tested, or 0."""
+  paths = [*workdir.exports.glob("*"), *workdir.evaluations.glob("test-*.json")]
+  names = [str(read_origin(workdir).get("source")), *(path.name for path in paths)]
+  found = (re.match(r"(?:rl|test)[-/](\d+)", name) for name in names)
+  return max((int(match[1]) for match in found if match), default=0)
+
+
+def _rl_was_damaged(workdir: Workdir) -> bool:
+  return any(workdir.checkpoints.glob("rl/*.damaged-*"))
+
+
 def _rl_has_saved(workdir: Workdir) -> bool:
-  return bool(workdir.store.steps("rl")) or any(workdir.checkpoints.glob("rl/*.damaged-*"))
+  return bool(workdir.store.steps("rl")) or _rl_was_damaged(workdir)
 
 
 def _check_unchanged(workdir: Workdir, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -21,10 +21,18 @@ Sets = Mapping[str, Sequence[Example]]
 
 
 def read_source(
-  config: ConfigDict, source: str, split: str, need_answer: bool, answer_field: str = ""
+  config: ConfigDict, source: str, split: str, graded: bool, answer_field: str | None = None
 ) -> Examples:
-  """Reads files, `tfds:NAME/SPLIT` or `task:NAME`. `split` says which part of a task."""
-  data = config.data
+  """Reads files, `tfds:NAME/SPLIT` or `task:NAME`.
+
+  Args:
+    config: Names the columns.
+    source: What to read.
+    split: Which part of a task.
+    graded: Whether a built-in reward reads the answers.
+    answer_field: For demonstrations, their column, or "" for the usual one.
+  """
+  data, maths = config.data, graded and not answer_field and _grades_maths(config.reward)
   if source.startswith("task:"):
     if answer_field:
       raise UserError(f"{source} has only its answers to learn. Unset supervised.target_field.")
@@ -35,8 +43,8 @@ def read_source(
     source,
     prompt_field=data.prompt_field,
     answer_field=answer_field or data.answer_field,
-    require_answer=need_answer,
-    is_readable=is_whole_gold if _grades_maths(config.reward) and not answer_field else bool,
+    require_answer=graded or answer_field is not None,
+    is_readable=is_whole_gold if maths else bool,
   )
 
 

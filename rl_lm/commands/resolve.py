@@ -32,6 +32,7 @@ def reward_of(config: ConfigDict, spec: RewardSpec | None = None) -> WeightedRew
     answer_format=options.answer_format,
     checker=options.checker,
     timeout=options.timeout,
+    stop_on_hangs=bool(options.patience),
     allow_none=options.allow_none,
   )
 

@@ -141,7 +141,9 @@ def _prepare(
     raise UserError("data.validation is read every eval.every steps, which is 0. Set it.")
   shown: Sequence[Example] = []
   if warm.steps:
-    shown = datasets.read_source(config, warm.data or data.train, "train", True, warm.target_field)
+    shown = datasets.read_source(
+      config, warm.data or data.train, "train", scorer.needs_answer, warm.target_field
+    )
   validation = datasets.keep_apart(examples + shown, validation, test)
   for found in (examples, *test.values(), *validation.values()):
     scorer.check_gold(found)

@@ -23,12 +23,12 @@ class _Failed(Exception):
 class Contained:
   """A `Reward` that turns the failures of another into scores with no total.
 
-  It raises only if call after call hangs, when waiting out the whole step would take hours.
+  It raises only if group after group hangs, when waiting out the whole step would take hours.
   """
 
-  def __init__(self, reward: Reward, name: str, timeout: float) -> None:
+  def __init__(self, reward: Reward, name: str, timeout: float, stop_on_hangs: bool = True) -> None:
     self._reward, self._name, self.timeout = reward, name, timeout
-    self._hangs = 0
+    self._stop_on_hangs, self._hangs = stop_on_hangs, 0
 
   def __call__(self, episodes: Group) -> Sequence[Score]:
     asked_to_stop = signals.received()
@@ -40,11 +40,22 @@ class Contained:
     return scores
 
   def _score(self, episodes: Group) -> Sequence[Score]:
+    hangs, self._hangs = self._hangs + 1, 0
     try:
       return self._call(episodes)
     except _Failed as failure:
-      narrowed = None if failure.hung or len(episodes) == 1 else self._without_culprits(episodes)
-      return narrowed or [failure.score] * len(episodes)
+      if len(episodes) > 1 and (narrowed := self._without_culprits(episodes)):
+        return narrowed
+      self._hangs = hangs * failure.hung
+      if self._hangs == _HANGS_IN_A_ROW and self._stop_on_hangs:
+        self._hangs = 0
+        raise UserError(
+          f"Reward {self._name}, on {episodes[0].example.id}, has hung on {hangs} groups in a row. "
+          f"{failure.score.error}\n  completion: {episodes[0].text!r:.200}\nMend it or raise "
+          "reward.timeout, and the same command goes on. To go on without those samples, add "
+          "--config.reward.patience=0."
+        ) from None
+      return [failure.score] * len(episodes)
 
   def _without_culprits(self, episodes: Group) -> list[Score] | None:
     """Finds the episodes that fail alone. The rest are scored together, as a reward may compare."""
@@ -53,8 +64,8 @@ class Contained:
       try:
         self._call([episode])
       except _Failed as failure:
-        if failure.hung:
-          return None
+        if failure.hung and len(culprits) == place == 1:
+          return None  # Neither of the first two gave a score, and each hang is a long wait.
         culprits[place] = failure.score
     if not 0 < len(culprits) < len(episodes):
       return None
@@ -66,18 +77,11 @@ class Contained:
 
   def _call(self, episodes: Group) -> Sequence[Score]:
     signals.check()
-    example, hangs, self._hangs = episodes[0].example.id, self._hangs + 1, 0
-    what = f"Reward {self._name}, on {example},"
+    what = f"Reward {self._name}, on {episodes[0].example.id},"
     try:
       return call_within(self.timeout, lambda: self._reward(episodes), what)
     except Overdue as error:
       cause = f"It timed out after {self.timeout:g} s, the reward.timeout{_place(error)}."
-      if hangs == _HANGS_IN_A_ROW:
-        raise UserError(
-          f"{what} has hung {hangs} times in a row. {cause}\nMend it or raise reward.timeout, and "
-          "the same command goes on."
-        ) from None
-      self._hangs = hangs
       raise _Failed(cause, hung=True) from None
     except signals.Terminated:
       raise

@@ -92,6 +92,7 @@ def make_reward(
   checker: str | Checker = "math",
   timeout: float = 0.0,
   allow_none: bool = False,
+  stop_on_hangs: bool = True,
 ) -> WeightedReward:
   """Returns the reward that `spec` describes.
 
@@ -104,6 +105,7 @@ def make_reward(
     checker: How they compare it: `math`, `integer`, `exact`, `knights_knaves` or your own.
     timeout: Seconds for one call of your own code, or 0 for no limit.
     allow_none: Whether None from a term, for a whole group, means that the term does not apply.
+    stop_on_hangs: Whether to raise once a term has hung on several groups in a row.
   """
   if not 0 <= error_penalty < math.inf:
     raise UserError(
@@ -129,7 +131,7 @@ def make_reward(
       raise UserError(f"reward.name: the weight of {name} is {weight!r}. Give a finite number.")
     # The built-in checkers count processor time, so that a busy machine changes no grade.
     ours = isinstance(function, outcomes.OutcomeReward) and function.check in CHECKERS.values()
-    contained = Contained(as_reward(function, name), name, 0 if ours else timeout)
+    contained = Contained(as_reward(function, name), name, 0 if ours else timeout, stop_on_hangs)
     terms.append(_Term(name, float(weight), contained))
     functions.append(function)
   if not terms:

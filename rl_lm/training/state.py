@@ -72,9 +72,19 @@ class State:
 def _state_of(seam: Stateful) -> Any:
   state = seam.get_state()
   try:
+    _check_keys(state)
     return json.loads(json.dumps(state))
   except (TypeError, ValueError) as error:
     raise UserError(f"{type(seam).__name__}.get_state must return JSON values: {error}") from None
+
+
+def _check_keys(value: Any) -> None:
+  if isinstance(value, dict):
+    if odd := [key for key in value if not isinstance(key, str)]:
+      raise TypeError(f"the key {odd[0]!r} would come back as a string")
+    value = list(value.values())
+  for item in value if isinstance(value, list | tuple) else ():
+    _check_keys(item)
 
 
 @jax.jit

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 
@@ -72,6 +73,7 @@ def test_with_no_sound_checkpoint_nothing_changes(finished, capsys):
     ("checkpoints/model_card/tokenizer.json", flip_a_bit, "tokenizer.json has changed"),
     ("checkpoints/run.json", drop_last_line, "Cannot read"),
     ("checkpoints/run.json", lambda path: path.write_text('{"format": 2}'), "Upgrade rl_lm"),
+    ("checkpoints/rl/4", shutil.rmtree, "rl/4 is gone"),
     ("checkpoints/rl", shutil.rmtree, "would overwrite"),
     ("checkpoints", shutil.rmtree, "would overwrite"),
   ],
@@ -140,6 +142,12 @@ def test_a_finished_run_is_left_alone(project):
   assert stamps() == before
 
 
+def test_forgetting_a_flag_deletes_no_checkpoint(finished, capsys):
+  assert main(command(rl__steps=8, checkpoint__keep=9)) == 0
+  assert main(command(rl__steps=8)) == 2
+  assert "checkpoint.keep was 9" in capsys.readouterr().err and saved() == ["2", "4", "6", "8"]
+
+
 def test_a_longer_run_keeps_the_old_results_and_the_best_checkpoint(finished, capsys):
   finished.reward = lambda step, completions, **_: [100.0 * (step in (5, 6))] * len(completions)
   assert main(command(rl__steps=12)) == 0
@@ -162,6 +170,9 @@ def test_a_checkpoint_is_not_bound_to_its_devices(finished):
 
   def keep(run):
     assert len(run.params["policy"]["embed"]["embedding"].devices()) == 4
+    moments = optax.tree.get(run.optimizer_states["policy"], "nu")
+    layouts = jax.tree.map(lambda x: x.sharding, [moments, run.params["policy"]])
+    assert layouts[0] == layouts[1]
     trained.update(jax.tree.map(np.array, run.params))
 
   finished.hook = keep

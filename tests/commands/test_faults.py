@@ -154,3 +154,13 @@ def abstains(episodes):
 def test_the_run_warns_when_it_is_not_learning(project, keys, warnings, caplog):
   assert main(command(rl__steps=1, data__eval="", **keys)) == 0
   assert all(caplog.text.count(warning) == 1 for warning in warnings)
+
+
+class Curriculum(CountingSource):
+  def get_state(self):
+    return {"levels": [{3: 0.5}]}
+
+
+def test_a_state_that_would_come_back_changed_is_refused(project, capsys):
+  assert main(command(rollout__source=f"{__name__}:Curriculum", data__eval="")) == 2
+  assert "the key 3 would come back as a string" in capsys.readouterr().err

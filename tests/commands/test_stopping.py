@@ -54,6 +54,27 @@ def test_sigkill_in_the_warm_start_in_a_save_and_before_the_export(
   assert kills.differences(run, whole) == []
 
 
+def test_sigkill_between_a_checkpoints_arrays_and_its_record(project, processes):
+  code = (
+    "import os, runpy; from rl_lm.checkpoints import arrays; save = arrays.save;"
+    "arrays.save = lambda to, x: (save(to, x), '4.p' in to.parent.name and os.kill(os.getpid(), 9));"
+    "runpy.run_module('rl_lm.main', run_name='__main__')"
+  )
+  assert subprocess.run([sys.executable, "-c", code, *command()]).returncode == -signal.SIGKILL
+  assert saved() == ["2", "4.partial"]
+  assert main(command()) == 0
+  assert kills.differences(Path("run"), Path("whole")) == []
+
+
+def test_a_closed_terminal_saves(project):
+  project.hook = lambda run: signal.raise_signal(signal.SIGHUP)
+  before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be under nohup.
+  try:
+    assert main(command()) == 129 and saved() == ["1"]
+  finally:
+    signal.signal(signal.SIGHUP, before)
+
+
 def in_child_process(completions, trainer_state, **kwargs):
   """In step 4, waits for a child that waits for ever, and scores its death as a wrong answer."""
   if trainer_state.global_step == 3:

@@ -3,7 +3,10 @@
 import collections
 import json
 import logging
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -141,6 +144,35 @@ def test_a_misspelt_key_in_a_config_object_is_refused(config, tmp_path):
     config.optimizer.learning_rat = 1.0
   with pytest.raises(UserError, match=r"Did you mean 'optimizer\.learning_rate'"):
     rl_lm.train(config, tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+  ("keys", "passes"),
+  [({}, []), ({"rl.epochs": 2}, ["old"]), ({"objective.kl_coefficient": 0.1}, ["reference"])],
+)
+def test_only_the_passes_and_models_that_are_used_exist(config, tmp_path, keys, passes):
+  def look(episodes, run):
+    found = [name for name in ("old", "reference") if f"{name}_logprob" in episodes[0].columns]
+    assert found == passes and ("reference" in run.params) == ("reference" in passes)
+    for name in passes:
+      columns = episodes[0].columns
+      np.testing.assert_allclose(columns[f"{name}_logprob"], columns["sampler_logprob"], atol=1e-5)
+    raise SystemExit
+
+  config.update_from_flattened_dict({"data.eval": "", **keys})
+  with pytest.raises(SystemExit):
+    rl_lm.train(config, tmp_path / "run", annotators=[look])
+
+
+def test_compiled_programs_are_kept_in_the_users_cache(tmp_path):
+  code = (
+    "import jax; from rl_lm.commands import models; models._keep_compiled_programs();"
+    "jax.config.update('jax_persistent_cache_min_compile_time_secs', 0); jax.jit(abs)(1.0)"
+  )
+  environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path)}
+  del environment["JAX_COMPILATION_CACHE_DIR"]
+  subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+  assert any((tmp_path / "rl_lm/jax").iterdir())
 
 
 def test_every_seam_is_a_plain_argument(config, tmp_path):

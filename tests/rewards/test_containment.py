@@ -1,6 +1,7 @@
 """Rewards that raise, exit or hang. A hang here lasts for ever, so no result depends on speed."""
 
 import asyncio
+import inspect
 import os
 import signal
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 from rl_lm import signals
 from rl_lm.errors import UserError
-from rl_lm.rewards import make_reward, timeouts
+from rl_lm.rewards import containment, make_reward, timeouts
 from tests.rewards.episodes import group, totals
 
 
@@ -77,8 +78,28 @@ def test_a_hang_is_never_a_number_and_three_in_a_row_stop_the_run(function, monk
     scores = reward(group("a", "b"))
     assert totals(scores) == [None, None]
     assert "rows:1: It timed out" in scores[0].error
-  with pytest.raises(UserError, match=r"on rows:1, has hung 3 times.*\n.*reward\.timeout"):
+  with pytest.raises(UserError, match=r"on rows:1, has hung on 3 groups.*\n.*'a'\n.*patience=0"):
     reward(group("a"))
+
+
+def test_the_sample_that_hangs_is_found_and_does_not_stop_the_run(monkeypatch):
+  def runs_code(completions):
+    return waits(completions) if "loop" in completions else [1] * len(completions)
+
+  def within(seconds, function, what):
+    """Only a call that hangs has a short limit, so that a slow machine fails no other."""
+    hangs = "loop" in [episode.text for episode in inspect.getclosurevars(function)[0]["episodes"]]
+    return timeouts.call_within(0.02 if hangs else 0, function, what)
+
+  monkeypatch.setattr(containment, "call_within", within)
+  reward = make_reward(runs_code)
+  for _ in range(4):
+    assert totals(reward(group("loop", "a", "loop", "loop"))) == [None, 1, None, None]
+
+
+def test_hangs_need_not_stop_the_run():
+  reward = make_reward(waits, timeout=0.02, stop_on_hangs=False)
+  assert [totals(reward(group("a"))) for _ in range(4)] == [[None]] * 4
 
 
 def test_a_checker_that_hangs_is_timed_too():

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rl_lm.sampling import Request, SamplingParams
+from rl_lm.model.fused_attention import fused_attention, splash_kernel
+from rl_lm.sampling import Request, SamplingParams, sampler, scheduler
 from rl_lm.sampling.logits import BanFirstToken
 from tests.helpers import episode, picked, plain_logprobs, tiny_decoder, tiny_run
 
@@ -51,9 +52,19 @@ def test_logprobs_entropies_and_hidden_states_are_those_of_the_plain_model():
     assert np.ptp(np.asarray(rebuilt - expected), axis=-1).max() < 1e-4
 
 
-def test_the_cache_grows_with_the_longest_response():
-  run, request = shared_run(), Request((1, 2, 3), (0,))
-  assert_is_the_models_own(run, request, run.generate([request], SamplingParams(290))[0], 1.0)
+def test_an_accelerators_path_through_refills_and_a_growing_cache(monkeypatch):
+  splash = functools.partial(splash_kernel, interpret=True)
+  monkeypatch.setattr(
+    sampler, "attention_for", lambda _, mesh: functools.partial(fused_attention, splash, mesh)
+  )
+  monkeypatch.setattr(sampler.Sampler, "_for_decoding", lambda self, params, sampling: params)
+  monkeypatch.setattr(scheduler, "_SHORTEST_CACHE", 20)
+  run = tiny_run(mesh=(2, 1, 2), max_rows=8)
+  requests = [*groups(2), *(Request(tuple(range(120)), (9, i)) for i in range(8))]
+  results = run.generate(requests, RAGGED)
+  assert max(len(done.tokens) for done in results) > 20
+  for request, done in zip(requests, results, strict=True):
+    assert_is_the_models_own(run, request, done, 0.8)
 
 
 def test_a_prompt_of_several_attention_blocks():

@@ -125,6 +125,16 @@ def test_an_update_reuses_the_memory_of_the_old_state():
   assert all(leaf.is_deleted() for leaf in old)
 
 
+def test_moments_are_born_and_stay_sharded_like_their_weights():
+  learner = learner_for(run := tiny_run(mesh=(1, 2, 2), row_tokens=128))
+  wanted = jax.tree.map(lambda x: x.sharding, run.abstract_params)
+  assert not wanted["layers"]["up_proj"]["kernel"].is_fully_replicated
+  for _ in range(2):
+    adam = run.optimizer_states["policy"][0]
+    assert jax.tree.map(lambda x: x.sharding, [adam.mu, adam.nu]) == [wanted, wanted]
+    learner.update(EPISODES)
+
+
 def test_small_steps_from_a_bfloat16_checkpoint_add_up(tmp_path):
   run = tiny_run(tiny_decoder(jnp.bfloat16))
   run.params["policy"]["norm"]["scale"] = jnp.full(32, 0.02)
