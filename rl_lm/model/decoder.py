@@ -5,7 +5,7 @@ attention, which is all that differs between training, prefill and decoding.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import flax.linen as nn
@@ -46,21 +46,31 @@ def contract(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
   return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
+@jax.jit
 def project_few(matrix: jax.Array, x: jax.Array) -> jax.Array:
   """Multiplies a few rows [N, in] by a matrix [out, in], giving float32 [N, out]."""
   # On the left, a CPU reads the matrix as it lies. The barrier keeps XLA from swapping back.
   return jax.lax.optimization_barrier(contract("oi,ni->on", matrix, x.astype(matrix.dtype))).T
 
 
+def with_unstacked_kernels(params: PyTree) -> PyTree:
+  """Adds each layer's kernels apart and transposed, which the decoder then multiplies by.
+
+  For a few rows on a CPU, cutting a kernel out of its stack and rearranging it costs more than the
+  product. The result has no gradient.
+  """
+  kernels = {name: part["kernel"] for name, part in params["layers"].items() if "kernel" in part}
+  apart = {name: [_transposed(k, i) for i in range(len(k))] for name, k in kernels.items()}
+  return {**params, "unstacked": apart}
+
+
 @jax.jit
-def transpose_kernels(layers: PyTree) -> PyTree:
-  """Returns `params["layers"]` in a form that the decoder multiplies with `project_few`."""
+def _transposed(stack: jax.Array, number: jax.Array) -> jax.Array:
+  return jax.lax.optimization_barrier(stack[number]).T  # Fused, the two are slower.
 
-  def transpose(module: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    others = {name: x for name, x in module.items() if name != "kernel"}
-    return others | ({"transposed": module["kernel"].mT} if "kernel" in module else {})
 
-  return {name: transpose(module) for name, module in layers.items()}
+def _project_by_layer(number: jax.Array, matrices: Sequence[jax.Array], x: jax.Array) -> jax.Array:
+  return jax.lax.switch(number, [functools.partial(project_few, m) for m in matrices], x)
 
 
 class Block(nn.Module):
@@ -76,10 +86,9 @@ class Block(nn.Module):
     norm = functools.partial(nn.RMSNorm, epsilon=arch.norm_eps, dtype=self.dtype)
 
     def dense(name: str, h: jax.Array, width: int, bias: bool) -> jax.Array:
-      weights = self.get_variable("params", name, {})
-      if "transposed" in weights:
-        out = project_few(weights["transposed"], h) + weights.get("bias", 0)
-        return out.astype(self.dtype)
+      if matrices := self.get_variable("unstacked", name):
+        out = _project_by_layer(self.get_variable("layer", "number"), matrices, h)
+        return (out + self.get_variable("params", name).get("bias", 0)).astype(self.dtype)
       module = nn.Dense(width, bias, self.dtype, precision=precision_of(self.dtype), name=name)
       return checkpoint_name(module(h), KEPT)
 
@@ -153,6 +162,7 @@ class Decoder(nn.Module):
       fresh = jax.vmap(lambda key: block.init(key, x, lambda q, k, v: (q, None))["params"])(keys)
       self.put_variable("params", "layers", fresh)
     stacked: PyTree = self.get_variable("params", "layers")
+    unstacked: PyTree = self.get_variable("params", "unstacked", {})
     constant, rotation = jax.lax.stop_gradient(stacked), arch.rope.rotation(positions)
 
     def run_layer(carry: Forward, layer: Layer) -> tuple[Forward, None]:
@@ -162,7 +172,8 @@ class Decoder(nn.Module):
         return attend(q, k, v, layer, carry.cache)
 
       weights, passed_on = _take_layer(constant, carry.layer_weights, layer.number)
-      x, cache = block.apply({"params": weights}, carry.hidden, attend_here)
+      variables = {"params": weights, "unstacked": unstacked, "layer": {"number": layer.number}}
+      x, cache = block.apply(variables, carry.hidden, attend_here)
       return Forward(x, cache, passed_on), None
 
     keep = None if self.remat else jax.checkpoint_policies.save_only_these_names(KEPT)

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from rl_lm import mesh as meshes
 from rl_lm.buckets import bucket
 from rl_lm.model.attention import BLOCK
-from rl_lm.model.decoder import Decoder, transpose_kernels
+from rl_lm.model.decoder import Decoder, with_unstacked_kernels
 from rl_lm.model.fused_attention import attention_for
 from rl_lm.sampling import steps
 from rl_lm.sampling.logits import SamplingParams
@@ -80,10 +80,10 @@ class Sampler:
     return [completions[index] for index in range(len(requests))]
 
   def _for_decoding(self, params: PyTree, sampling: SamplingParams) -> PyTree:
-    """A CPU rearranges a right-hand matrix for every product, so it pays to transpose them once."""
+    """Copies the kernels only where that pays: on a CPU, for responses of some length."""
     if self._mesh.devices.flat[0].platform != "cpu" or sampling.max_new_tokens <= STEPS:
       return params
-    return {**params, "layers": transpose_kernels(params["layers"])}
+    return with_unstacked_kernels(params)
 
   def _fill(self, params: PyTree, prefixes: Cache, by_slot: Mapping[int, Sequence[int]]) -> Cache:
     """Prefills in batches of one size, and the remainder singly: two programs and no idle rows."""
