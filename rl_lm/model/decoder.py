@@ -86,7 +86,8 @@ class Block(nn.Module):
     norm = functools.partial(nn.RMSNorm, epsilon=arch.norm_eps, dtype=self.dtype)
 
     def dense(name: str, h: jax.Array, width: int, bias: bool) -> jax.Array:
-      if matrices := self.get_variable("unstacked", name):
+      matrices: Sequence[jax.Array] = self.get_variable("unstacked", name, ())
+      if matrices:
         out = _project_by_layer(self.get_variable("layer", "number"), matrices, h)
         return (out + self.get_variable("params", name).get("bias", 0)).astype(self.dtype)
       module = nn.Dense(width, bias, self.dtype, precision=precision_of(self.dtype), name=name)

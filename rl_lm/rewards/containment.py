@@ -59,7 +59,7 @@ class Contained:
 
   def _without_culprits(self, episodes: Group) -> list[Score] | None:
     """Finds the episodes that fail alone. The rest are scored together, as a reward may compare."""
-    culprits = {}
+    culprits: dict[int, Score] = {}
     for place, episode in enumerate(episodes):
       try:
         self._call([episode])

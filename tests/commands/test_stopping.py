@@ -57,7 +57,7 @@ def test_sigkill_in_the_warm_start_in_a_save_and_before_the_export(
 def test_sigkill_between_a_checkpoints_arrays_and_its_record(project, processes):
   code = (
     "import os, runpy; from rl_lm.checkpoints import arrays; save = arrays.save;"
-    "arrays.save = lambda to, x: (save(to, x), '4.p' in to.parent.name and os.kill(os.getpid(), 9));"
+    "arrays.save = lambda f, x: (save(f, x), '4.p' in f.parent.name and os.kill(os.getpid(), 9));"
     "runpy.run_module('rl_lm.main', run_name='__main__')"
   )
   assert subprocess.run([sys.executable, "-c", code, *command()]).returncode == -signal.SIGKILL
