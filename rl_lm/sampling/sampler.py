@@ -1,5 +1,6 @@
 """Answers requests, running the device programs as the scheduler directs."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
@@ -77,6 +78,9 @@ class Sampler:
           if row.done:
             completions[row.index], scheduler.rows[place] = row.completion(), None
             on_done()
+    if decoding is not params:
+      del decoding, prefixes, cache
+      _return_freed_memory()
     return [completions[index] for index in range(len(requests))]
 
   def _for_decoding(self, params: PyTree, sampling: SamplingParams) -> PyTree:
@@ -132,6 +136,12 @@ class Sampler:
 
   def _cache_sharding(self, shape: Sequence[int]) -> NamedSharding:
     return meshes.sharding(self._mesh, shape, [None, meshes.ROWS, "tensor"])
+
+
+def _return_freed_memory() -> None:
+  """glibc holds on to small freed blocks, which the learner's large arrays cannot reuse."""
+  if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    trim(0)
 
 
 def _prefix_bucket(length: int) -> int:
