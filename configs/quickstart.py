@@ -3,7 +3,7 @@
   python -m rl_lm.main --config=quickstart --workdir=runs/quickstart
 
 A byte-level decoder is shown sums of three numbers of 1 to 3 digits, and masters only the easy
-ones. RL teaches it to answer those and to say "I don't know" to the rest, in under two minutes on
+ones. RL teaches it to answer those and to say "I don't know" to the rest, in about two minutes on
 two cores. docs/results.md has the figures.
 """
 
