@@ -19,6 +19,12 @@ from rl_lm.types import Batch, Episode, Objective, PyTree, Tally
 _LARGEST_NORM = 1e12
 
 
+@jax.jit
+def all_finite(tree: PyTree) -> jax.Array:
+  """Returns whether no leaf holds NaN or an infinity."""
+  return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
 class Learner:
   """Trains the run's policy, adding up the gradients of microbatches before each step.
 
@@ -131,8 +137,7 @@ class Learner:
       return *new, True
     # This holds the old state beside the new, so only an optimizer that we don't know pays for it.
     # Its state may hold an infinity on purpose, as a best loss so far.
-    sound = [jnp.isfinite(x).all() for x in jax.tree.leaves(new[0])]
-    sound += [~jnp.isnan(x).any() for x in jax.tree.leaves(new_state)]
-    applied = jnp.stack(sound).all()
+    sound = [~jnp.isnan(x).any() for x in jax.tree.leaves(new_state)]
+    applied = jnp.stack([all_finite(new[0]), *sound]).all()
     params, state = optax.tree.where(applied, new, (params, state))
     return params, state, applied

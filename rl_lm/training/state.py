@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from rl_lm.checkpoints.store import Checkpoint
 from rl_lm.errors import RunError, UserError
 from rl_lm.rollout.seams import Stateful
-from rl_lm.training.learner import Learner
+from rl_lm.training.learner import Learner, all_finite
 from rl_lm.types import PyTree
 
 _OPTIMIZER = "policy.optimizer"
@@ -60,7 +60,7 @@ class State:
   def trees(self) -> dict[str, PyTree]:
     """Returns the arrays by name, unless saving them would push out a good checkpoint."""
     run = self.run
-    if not _all_finite(run.params["policy"]):
+    if not all_finite(run.params["policy"]):
       raise RunError(
         f"The weights are not finite at step {run.step}, so they were not saved. The gradients "
         "were finite: check the optimizer, its learning rate and any hook that changes weights."
@@ -85,8 +85,3 @@ def _check_keys(value: Any) -> None:
     value = list(value.values())
   for item in value if isinstance(value, list | tuple) else ():
     _check_keys(item)
-
-
-@jax.jit
-def _all_finite(tree: PyTree) -> jax.Array:
-  return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
