@@ -24,6 +24,7 @@ def default_config() -> ConfigDict:
         "dtype": "float32",
         "remat": False,
         "scratch": {"layers": 2, "width": 64, "heads": 4},
+        "lora": {"rank": 0, "alpha": 16.0, "targets": ()},
       },
       "data": {
         "train": "",
@@ -49,6 +50,7 @@ def default_config() -> ConfigDict:
         "source": "uniform",
         "environment": "",
         "collector": "",
+        "generator": "",
       },
       "reward": {
         "name": "math",
@@ -107,7 +109,7 @@ def default_config() -> ConfigDict:
       "log": {"groups": 2, "profile_step": 0},
       "checkpoint": {"every": 50, "keep": 2},
       "export": {"dtype": "float32"},
-      "mesh": {"data": -1, "fsdp": 1, "tensor": 1},
+      "mesh": {"data": -1, "fsdp": 1, "tensor": 1, "sampler": {"devices": 0, "fsdp": 1, "tensor": 1}},
     }
   )
 
@@ -222,7 +224,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     lambda x: x is None or 0 <= x < math.inf,
     "steps every warmup_steps learning_rate weight_decay max_grad_norm error_penalty top_k "
     "kl_coefficient max_examples eval.temperature groups profile_step measure_spectrum_every "
-    "timeout patience",
+    "timeout patience max_staleness rank devices",
   ),
   ("from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32, "seed"),
   ("a finite number", math.isfinite, "correct_at entropy_coefficient"),
@@ -239,10 +241,10 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
   (
     "a tuple of non-empty strings",
     lambda xs: all(isinstance(x, str) and x for x in xs),
-    "stop_strings hooks annotators",
+    "stop_strings hooks annotators targets",
   ),
   ("float32 or bfloat16", lambda x: x in ("float32", "bfloat16"), "dtype"),
-  ("0: sampling and learning take turns", lambda x: x == 0, "max_staleness"),
+  ("a finite number above 0", lambda x: 0 < x < math.inf, "alpha"),
 ]
 
 
@@ -285,6 +287,12 @@ def check_config(config: ConfigDict) -> None:
     raise UserError("supervised.data does nothing while supervised.steps is 0. Set it.")
   if config.eval.ban_abstention and config.reward.answer_format == "tags":
     raise UserError("eval.ban_abstention acts on the first token, so not with tags. Turn it off.")
+  names = config.optimizer.name, config.supervised.optimizer.name
+  if config.model.lora.rank and any(name.startswith("iso_") for name in names):
+    raise UserError(
+      "ISO keeps singular values, and a new adapter's are 0, so model.lora would learn nothing. "
+      "Set optimizer.name to adamw or muon, or model.lora.rank to 0."
+    )
   if config.eval.every and not config.data.validation:
     raise UserError(
       "eval.every needs data.validation: the test sets of data.eval are read only before and after."

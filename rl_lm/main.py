@@ -23,7 +23,7 @@ from rl_lm import signals
 from rl_lm.config import check_config, flatten, load_config, shipped_configs, unknown_key
 from rl_lm.errors import RunError, UserError, suggest
 
-_MODES = ("train", "eval", "sample", "export", "report")
+_MODES = ("train", "eval", "sample", "export", "report", "plan")
 # The keys that can name code, among those that each mode reads.
 _CODE_KEYS = {
   "eval": ("reward.name", "reward.checker", "rollout.environment"),
@@ -47,11 +47,13 @@ def _parse(argv: Sequence[str]) -> tuple[flags.FlagValues, ConfigDict, bool]:
   inherits = is_run and not values.config and values.mode != "train"
   config = load_config(saved if inherits else values.config or "quickstart")
   _check_names(rest, values, config)
-  if not values.workdir and values.mode != "sample":
+  if not values.workdir and values.mode not in ("sample", "plan"):
     raise UserError("No workdir is named. Pass --workdir=DIR; --help shows the other flags.")
   if values.prompt and values.mode != "sample":
     raise UserError("--prompt is for --mode=sample. Add that, or name a file as data.train.")
-  if values.checkpoint and values.mode in ("train", "report"):
+  if values.topology and values.mode != "plan":
+    raise UserError("--topology is for --mode=plan. Training uses the devices that it finds.")
+  if values.checkpoint and values.mode in ("train", "report", "plan"):
     raise UserError("--checkpoint is for eval, sample and export. Training resumes the newest.")
 
   overrides = flags.FlagValues()
@@ -87,6 +89,9 @@ def _define_flags() -> flags.FlagValues:
     "For eval, sample and export: best, or STAGE/STEP. By default, the newest.",
     flag_values=values,
   )
+  flags.DEFINE_string(
+    "topology", None, "For --mode=plan: a TPU slice, such as v5e:4x4.", flag_values=values
+  )
   flags.DEFINE_bool("help", False, "Show this text.", short_name="h", flag_values=values)
   return values
 
@@ -110,6 +115,10 @@ def main(argv: Sequence[str]) -> int:
   try:
     with signals.handled():
       values, config, model_named = _parse(argv)
+      if values.mode == "plan":
+        from rl_lm.commands.plan import plan
+
+        return plan(config, values.topology)
       # This takes seconds to import, so --help and mistakes in flags come before it.
       with signals.deferred():  # An interrupted import of a compiled module can crash.
         from rl_lm.commands.modes import run_mode

@@ -7,7 +7,7 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rl_lm.errors import RunError
@@ -72,6 +72,11 @@ def check() -> None:
     raise (
       KeyboardInterrupt if _state.received == signal.SIGINT else Terminated(128 + _state.received)
     )
+
+
+def check_agreed(gather: Callable[[int], list[int]]) -> None:
+  """Like `check`, for a signal that any host has received."""
+  check()
 
 
 def _handle(number: int, frame: object) -> None:

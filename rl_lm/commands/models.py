@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.errors import UserError
-from rl_lm.mesh import make_mesh
+from rl_lm.mesh import make_meshes
 from rl_lm.model.card import ModelCard
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.tokenizer import Tokenizer
@@ -26,7 +26,7 @@ def open_model(config: ConfigDict, trained: Workdir | None) -> tuple[ModelCard, 
   """Returns all of the model but its weights. It is the `trained` workdir's, or `model.name`."""
   model, rollout = config.model, config.rollout
   _keep_compiled_programs()
-  mesh = make_mesh(**config.mesh)
+  mesh, _ = make_meshes(config.mesh)
   if trained:
     card = ModelCard.load(trained.model_card)
   elif model.name == SCRATCH:

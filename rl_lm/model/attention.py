@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from rl_lm.model.decoder import KEPT, Attend, Layer, contract
+from rl_lm.model.decoder import Attend, Layer
+from rl_lm.model.products import KEPT, contract
 from rl_lm.types import NO_ID, Layout, PyTree
 
 # Makes the attention of every layer for a batch of rows.

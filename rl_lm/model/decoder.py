@@ -5,20 +5,19 @@ attention, which is all that differs between training, prefill and decoding.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
+from rl_lm.model import lora
 from rl_lm.model.architecture import Architecture
+from rl_lm.model.block import Block
+from rl_lm.model.products import KEPT
 from rl_lm.model.rope import rotate
 from rl_lm.types import PyTree
-
-# Marks the activations that the backward pass keeps.
-KEPT = "kept"
 
 
 class Layer(NamedTuple):
@@ -35,90 +34,14 @@ Attend: TypeAlias = Callable[
 ]
 
 
-def precision_of(dtype: Any) -> jax.lax.Precision | None:
-  """Keeps accelerators from multiplying float32 in fewer bits."""
-  return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
-
-
-def contract(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-  """An einsum with operands in `b`'s type and a float32 result."""
-  a, precision = a.astype(b.dtype), precision_of(b.dtype)
-  return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
-
-
-@jax.jit
-def project_few(matrix: jax.Array, x: jax.Array) -> jax.Array:
-  """Multiplies a few rows [N, in] by a matrix [out, in], giving float32 [N, out]."""
-  # On the left, a CPU reads the matrix as it lies. The barrier keeps XLA from swapping back.
-  return jax.lax.optimization_barrier(contract("oi,ni->on", matrix, x.astype(matrix.dtype))).T
-
-
-def with_unstacked_kernels(params: PyTree) -> PyTree:
-  """Adds each layer's kernels apart and transposed, which the decoder then multiplies by.
-
-  For a few rows on a CPU, cutting a kernel out of its stack and rearranging it costs more than the
-  product. The result has no gradient.
-  """
-  kernels = {name: part["kernel"] for name, part in params["layers"].items() if "kernel" in part}
-  apart = {name: [_transposed(k, i) for i in range(len(k))] for name, k in kernels.items()}
-  return {**params, "unstacked": apart}
-
-
-@jax.jit
-def _transposed(stack: jax.Array, number: jax.Array) -> jax.Array:
-  return jax.lax.optimization_barrier(stack[number]).T  # Fused, the two are slower.
-
-
-def _project_by_layer(number: jax.Array, matrices: Sequence[jax.Array], x: jax.Array) -> jax.Array:
-  return jax.lax.switch(number, [functools.partial(project_few, m) for m in matrices], x)
-
-
-class Block(nn.Module):
-  """Attention and a gated MLP. Submodules are named as in Hugging Face checkpoints."""
-
-  arch: Architecture
-  dtype: Any
-
-  @nn.compact
-  def __call__(self, x: jax.Array, attend: Callable[..., Any]) -> tuple[jax.Array, PyTree]:
-    """Takes tokens [N, width]. `attend` maps q, k and v [N, heads, d] to (output, cache)."""
-    arch = self.arch
-    norm = functools.partial(nn.RMSNorm, epsilon=arch.norm_eps, dtype=self.dtype)
-
-    def dense(name: str, h: jax.Array, width: int, bias: bool) -> jax.Array:
-      matrices: Sequence[jax.Array] = self.get_variable("unstacked", name, ())
-      if matrices:
-        out = _project_by_layer(self.get_variable("layer", "number"), matrices, h)
-        return (out + self.get_variable("params", name).get("bias", 0)).astype(self.dtype)
-      module = nn.Dense(width, bias, self.dtype, precision=precision_of(self.dtype), name=name)
-      return checkpoint_name(module(h), KEPT)
-
-    def split_heads(name: str, h: jax.Array, heads: int) -> jax.Array:
-      return dense(name, h, heads * arch.head_dim, arch.qkv_bias).reshape(len(h), heads, -1)
-
-    h = norm(name="input_layernorm")(x)
-    q = split_heads("q_proj", h, arch.heads)
-    k = split_heads("k_proj", h, arch.kv_heads)
-    v = split_heads("v_proj", h, arch.kv_heads)
-    if arch.qk_norm:
-      q, k = norm(name="q_norm")(q), norm(name="k_norm")(k)
-    h, cache = attend(q, k, v)
-    x += dense("o_proj", h.reshape(len(x), -1), arch.width, arch.output_bias)
-
-    h = norm(name="post_attention_layernorm")(x)
-    gate = dense("gate_proj", h, arch.mlp_width, arch.mlp_bias)
-    up = dense("up_proj", h, arch.mlp_width, arch.mlp_bias)
-    return x + dense("down_proj", nn.silu(gate) * up, arch.width, arch.mlp_bias), cache
-
-
 class Forward(NamedTuple):
   """What the decoder returns.
 
   Attributes:
     hidden: The final hidden states [R, L, width].
     cache: As the last layer's attention left it.
-    layer_weights: `params["layers"]`, unchanged. The backward pass adds each layer's gradient
-      into this output's cotangent, so a running sum given there grows with no second copy.
+    layer_weights: The trained part of `params["layers"]`, unchanged. The backward pass adds each
+      layer's gradient into this output's cotangent, so a running sum there needs no second copy.
   """
 
   hidden: jax.Array
@@ -162,7 +85,7 @@ class Decoder(nn.Module):
       keys = jax.random.split(self.make_rng("params"), arch.layers)
       fresh = jax.vmap(lambda key: block.init(key, x, lambda q, k, v: (q, None))["params"])(keys)
       self.put_variable("params", "layers", fresh)
-    stacked: PyTree = self.get_variable("params", "layers")
+    stacked, frozen = lora.split(self.get_variable("params", "layers"))
     unstacked: PyTree = self.get_variable("params", "unstacked", {})
     constant, rotation = jax.lax.stop_gradient(stacked), arch.rope.rotation(positions)
 
@@ -173,6 +96,7 @@ class Decoder(nn.Module):
         return attend(q, k, v, layer, carry.cache)
 
       weights, passed_on = _take_layer(constant, carry.layer_weights, layer.number)
+      weights = lora.join(weights, jax.tree.map(lambda leaf: leaf[layer.number], frozen))
       variables = {"params": weights, "unstacked": unstacked, "layer": {"number": layer.number}}
       x, cache = block.apply(variables, carry.hidden, attend_here)
       return Forward(x, cache, passed_on), None

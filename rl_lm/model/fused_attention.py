@@ -16,7 +16,8 @@ from jax.sharding import Mesh
 
 from rl_lm import mesh as meshes
 from rl_lm.model.attention import BLOCK, Attention, packed_attention, plain_attention, visible
-from rl_lm.model.decoder import KEPT, Attend, Decoder, Layer
+from rl_lm.model.decoder import Attend, Decoder, Layer
+from rl_lm.model.products import KEPT
 from rl_lm.types import NO_ID, Layout, PyTree
 
 # (q [R, Q, heads, d], k and v [R, L, kv_heads, d], mask [R, Q, L]) -> output like q.

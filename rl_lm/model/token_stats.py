@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from rl_lm.model.attention import Attention
-from rl_lm.model.decoder import Decoder, Forward, contract
+from rl_lm.model.decoder import Decoder, Forward
+from rl_lm.model.products import contract
 from rl_lm.types import Batch, PyTree, TokenStats
 
 CHUNK = 128

@@ -2,17 +2,19 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from rl_lm import hosts
 from rl_lm import mesh as meshes
 from rl_lm.buckets import bucket
 from rl_lm.model.attention import BLOCK
-from rl_lm.model.decoder import Decoder, with_unstacked_kernels
+from rl_lm.model.block import with_unstacked_kernels
+from rl_lm.model.decoder import Decoder
 from rl_lm.model.fused_attention import attention_for
 from rl_lm.sampling import steps
 from rl_lm.sampling.logits import SamplingParams
@@ -44,44 +46,45 @@ class Sampler:
     self._lengthen = jax.jit(self._lengthen_program, static_argnums=1)
 
   def generate(
-    self,
-    params: PyTree,
-    requests: Sequence[Request],
-    sampling: SamplingParams,
-    on_done: Callable[[], object] = lambda: None,
+    self, params: PyTree, requests: Sequence[Request], sampling: SamplingParams
   ) -> list[Completion]:
-    """Returns a completion for each request, in order, calling `on_done` as each one ends."""
+    """Returns a completion for each request, in order."""
+    return [done for _, done in sorted(self.stream(params, requests, sampling))]
+
+  def stream(
+    self, params: PyTree, requests: Sequence[Request], sampling: SamplingParams
+  ) -> Iterator[tuple[int, Completion]]:
+    """Yields each request's index and completion as it ends."""
     if not requests:
-      return []
+      return
     if not all(r.prompt and len(r.forced) <= sampling.max_new_tokens for r in requests):
       raise ValueError("A request needs a prompt, and may force at most max_new_tokens tokens.")
     devices = meshes.device_count(self._mesh, meshes.ROWS)
     scheduler = Scheduler(requests, sampling, self._max_rows, devices)
-    params = _cast_matrices(params, self._decoder.dtype)
+    params = cast_matrices(params, self._decoder.dtype)
     decoding = self._for_decoding(params, sampling)
     longest = max(len(request.prompt) - 1 for request in requests)
     prefixes = self._new_cache(scheduler.slots, _prefix_bucket(longest))
     cache = self._new_cache(len(scheduler.rows), scheduler.cache_length)
-    completions = {}
     while scheduler.busy:
+      hosts.check_stop()
       prefixes = self._fill(params, prefixes, scheduler.admit())
       if (kept := scheduler.shrink()) is not None:
         cache = self._keep_rows(cache, kept)
       if scheduler.grow():
         cache = self._lengthen(cache, scheduler.cache_length)
       cache, *results = self._decode(sampling, decoding, prefixes, cache, scheduler.inputs())
-      drawn, taken = jax.device_get(results)
+      drawn, taken = hosts.fetch(results)
       for place, row in enumerate(scheduler.rows):
         if row:
           own = Drawn._make(x if x is None else x[:taken, place] for x in drawn)
           row.extend(own, self._decode_text)
           if row.done:
-            completions[row.index], scheduler.rows[place] = row.completion(), None
-            on_done()
+            scheduler.rows[place] = None
+            yield row.index, row.completion()
     if decoding is not params:
       del decoding, prefixes, cache
       _return_freed_memory()
-    return [completions[index] for index in range(len(requests))]
 
   def _for_decoding(self, params: PyTree, sampling: SamplingParams) -> PyTree:
     """Copies the kernels only where that pays: on a CPU, for responses of some length."""
@@ -149,7 +152,7 @@ def _prefix_bucket(length: int) -> int:
   return bucket(length, BLOCK if length > BLOCK else 32)
 
 
-def _cast_matrices(params: PyTree, dtype: jnp.dtype) -> PyTree:
+def cast_matrices(params: PyTree, dtype: jnp.dtype) -> PyTree:
   """Casts once what the decoder would cast at every token. Norms' scales stay float32."""
   cast = functools.partial(jnp.asarray, dtype=dtype)
   return jax.tree.map_with_path(lambda path, x: x if path[-1].key == "scale" else cast(x), params)

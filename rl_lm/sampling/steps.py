@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from rl_lm.model.attention import MASKED, Attention
-from rl_lm.model.decoder import Attend, Decoder, Layer, contract, project_few
+from rl_lm.model.decoder import Attend, Decoder, Layer
+from rl_lm.model.products import contract, project_few
 from rl_lm.sampling.logits import SamplingParams, draw, sampling_logprobs
 from rl_lm.types import NO_ID, Array, Layout, PyTree
 

@@ -8,8 +8,10 @@ import numpy as np
 import optax
 from absl import logging
 
+from rl_lm import hosts
 from rl_lm.data.packing import pack
 from rl_lm.mesh import abstract_weights, shard_rows
+from rl_lm.model import lora
 from rl_lm.objectives import episode_weights
 from rl_lm.optim.optimizers import BoundedOptimizer
 from rl_lm.training.run import Run
@@ -50,7 +52,7 @@ class Learner:
       temperature,
       max_new_tokens,
     )
-    abstract = run.abstract_params
+    abstract, _ = lora.split(run.abstract_params)
     self.abstract_state = abstract_weights(run.mesh, jax.eval_shape(optimizer.init, abstract))
     weights, state = jax.tree.map(lambda x: x.sharding, (abstract, self.abstract_state))
     self.init_state = jax.jit(optimizer.init, out_shardings=state)
@@ -81,7 +83,7 @@ class Learner:
         gradient, run.params["policy"], shard_rows(run.mesh, batch), coefficients, sampler_head
       )
       tallies.append(metrics)
-    return gradient, jax.device_get(tallies)
+    return gradient, hosts.fetch(tallies)
 
   def update(
     self, episodes: Sequence[Episode], sampler_head: jax.Array | None = None
@@ -91,9 +93,11 @@ class Learner:
     gradient, tallies = self.gradient(episodes, sampler_head)
     norm = float(self._norm(gradient))
     if applied := norm < _LARGEST_NORM:
-      run.params["policy"], run.optimizer_states["policy"], applied = self._apply(
-        run.params["policy"], run.optimizer_states["policy"], gradient
+      trained, frozen = lora.split(run.params["policy"])
+      trained, run.optimizer_states["policy"], applied = self._apply(
+        trained, run.optimizer_states["policy"], gradient
       )
+      run.params["policy"] = lora.join(trained, frozen)
     if not applied:
       logging.warning(
         "Step %d: an update is not finite (gradient norm %g), so it was not applied.",
@@ -116,13 +120,16 @@ class Learner:
     coefficients: Mapping[str, jax.Array],
     sampler_head: jax.Array | None,
   ) -> tuple[PyTree, Mapping[str, Tally]]:
-    def loss_of(params: PyTree) -> tuple[PyTree, Mapping[str, Tally]]:
+    trained, frozen = lora.split(params)
+
+    def loss_of(trained: PyTree) -> tuple[PyTree, Mapping[str, Tally]]:
+      params = lora.join(trained, frozen)
       stats, out = self.run.batch_stats(params, batch, self._temperature, sampler_head)
       loss, metrics = self.objective.loss(stats, batch, coefficients)
       # A share of the loss counts no sample: the minibatch as a whole counts one.
       return (loss, out.layer_weights), {**metrics, "loss": Tally(loss, 0)}
 
-    _, backward, metrics = jax.vjp(loss_of, params, has_aux=True)
+    _, backward, metrics = jax.vjp(loss_of, trained, has_aux=True)
     # The layers' gradients are added into their running sum in place.
     (gradient,) = backward((jnp.ones(()), total["layers"]))
     others = {

@@ -15,7 +15,6 @@ from rl_lm.model.fused_attention import attention_for
 from rl_lm.model.token_stats import batch_stats
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.sampling import Completion, Request, Sampler, SamplingParams
-from rl_lm.training.progress import progress_bar
 from rl_lm.types import Episode, PyTree
 
 
@@ -54,8 +53,7 @@ class Run:
     self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"
   ) -> list[Completion]:
     """Answers the requests, in order."""
-    with progress_bar("sampling", len(requests), transient=True) as bar:
-      return self._sampler.generate(self.params[model], requests, sampling, bar.update)
+    return self._sampler.generate(self.params[model], requests, sampling)
 
   def logprobs(self, episodes: Sequence[Episode], model: str = "policy") -> list[np.ndarray]:
     """Returns each episode's log-probs at the training temperature, shape [T]; 0 if not chosen."""

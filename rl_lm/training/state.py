@@ -1,7 +1,7 @@
 """What a checkpoint holds of a run, and how a run is started or restored from it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from rl_lm.checkpoints.store import Checkpoint
 from rl_lm.errors import RunError, UserError
+from rl_lm.model import lora
 from rl_lm.rollout.seams import Stateful
 from rl_lm.training.learner import Learner, all_finite
 from rl_lm.types import PyTree
@@ -29,9 +30,10 @@ class State:
     learner, run = self._learner, self.run
     run.step, run.coefficients = 0, dict(learner.objective.coefficients)
     run.optimizer_states.clear()
-    run.optimizer_states["policy"] = learner.init_state(run.params["policy"])
+    trained, frozen = lora.split(run.params["policy"])
+    run.optimizer_states["policy"] = learner.init_state(trained)
     if learner.objective.needs_reference:
-      run.params["reference"] = jax.tree.map(jnp.copy, run.params["policy"])
+      run.params["reference"] = lora.join(jax.tree.map(jnp.copy, trained), frozen)
 
   def restore(self, checkpoint: Checkpoint) -> None:
     """Goes back to a checkpoint."""
@@ -40,9 +42,10 @@ class State:
       raise UserError("Resume with the same sources, collectors and hooks as the saved run had.")
     run.params.clear()  # Frees their memory before the saved ones arrive.
     run.optimizer_states.clear()
-    abstract = {f"{name}.params": run.abstract_params for name in record["models"]}
+    abstract = _stored(dict.fromkeys(record["models"], run.abstract_params))
     trees = checkpoint.load(abstract | ({_OPTIMIZER: state} if self._has_optimizer else {}))
-    run.params |= {name: trees[f"{name}.params"] for name in record["models"]}
+    _, frozen = lora.split(trees["policy.params"])
+    run.params |= {name: lora.join(trees[f"{name}.params"], frozen) for name in record["models"]}
     run.optimizer_states["policy"] = trees.get(_OPTIMIZER, state)
     run.step, run.coefficients = record["step"], dict(record["coefficients"])
     for seam, saved in zip(self._stateful, record["seams"], strict=True):
@@ -65,8 +68,16 @@ class State:
         f"The weights are not finite at step {run.step}, so they were not saved. The gradients "
         "were finite: check the optimizer, its learning rate and any hook that changes weights."
       )
-    trees = {f"{name}.params": params for name, params in run.params.items()}
+    trees = _stored(run.params)
     return trees | ({_OPTIMIZER: run.optimizer_states["policy"]} if self._has_optimizer else {})
+
+
+def _stored(models: Mapping[str, PyTree]) -> dict[str, PyTree]:
+  """Under LoRA the models share their frozen weights, which are saved once, with the policy."""
+  return {
+    f"{name}.params": params if name == "policy" else lora.split(params)[0]
+    for name, params in models.items()
+  }
 
 
 def _state_of(seam: Stateful) -> Any:
