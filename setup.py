@@ -24,6 +24,7 @@ setup(
     "jinja2>=3.1,<4",
     "math-verify>=0.8,<0.10",
     "ml-collections>=1.1,<2",
+    "msgpack>=1.1,<2",
     "numpy>=2.1,<3",
     "optax>=0.2.8,<0.3",
     "orbax-checkpoint>=0.12,<0.13",

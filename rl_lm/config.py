@@ -43,6 +43,7 @@ def default_config() -> ConfigDict:
         "max_prompt_tokens": 512,
         "max_new_tokens": 256,
         "temperature": 1.0,
+        "dtype": "",
         "stop_strings": (),
         "ignore_eos": False,
         "max_rows": 64,
@@ -109,7 +110,13 @@ def default_config() -> ConfigDict:
       "log": {"groups": 2, "profile_step": 0},
       "checkpoint": {"every": 50, "keep": 2},
       "export": {"dtype": "float32"},
-      "mesh": {"data": -1, "fsdp": 1, "tensor": 1, "sampler": {"devices": 0, "fsdp": 1, "tensor": 1}},
+      "mesh": {
+        "data": -1,
+        "fsdp": 1,
+        "tensor": 1,
+        "sampler": {"devices": 0, "fsdp": 1, "tensor": 1},
+        "topology": "",
+      },
     }
   )
 
@@ -243,7 +250,8 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     lambda xs: all(isinstance(x, str) and x for x in xs),
     "stop_strings hooks annotators targets",
   ),
-  ("float32 or bfloat16", lambda x: x in ("float32", "bfloat16"), "dtype"),
+  ("float32 or bfloat16", lambda x: x in ("float32", "bfloat16"), "model.dtype export.dtype"),
+  ("float32, bfloat16 or empty", lambda x: x in ("float32", "bfloat16", ""), "rollout.dtype"),
   ("a finite number above 0", lambda x: 0 < x < math.inf, "alpha"),
 ]
 
@@ -318,6 +326,7 @@ def shrink(config: ConfigDict, variant: str) -> ConfigDict:
   if variant != "tiny":
     raise UserError(f"The config has no variant {variant!r}. Did you mean 'tiny'?")
   config.model.name = "scratch"
+  config.mesh.update(default_config().mesh)
   config.data.train = config.data.eval = "task:sum_of_three"
   config.data.task.update(levels=(1,), train_examples=2000, eval_examples=32)
   # From random weights every answer is wrong, and RL would have nothing to tell apart.

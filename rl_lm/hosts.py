@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 # A slow host is waited for. A dead one is noticed by its heartbeat.
 _FOREVER_MS = 30 * 24 * 3600 * 1000
+_PROMPTLY_MS = 10_000
 
 _rounds: collections.Counter[str] = collections.Counter()
 
@@ -85,9 +86,30 @@ def on_first(function: Callable[[], T]) -> T:
   return on_each(function if is_first() else lambda: None)[0]  # type: ignore[return-value]
 
 
+def check_same(what: str, value: Callable[[], Any]) -> None:
+  """Refuses to go on if the hosts differ in something that they must all have alike."""
+  if count() > 1:
+    first, *others = gather(value())
+    for host, other in enumerate(others, 1):
+      if other != first:
+        raise UserError(f"Hosts 0 and {host} differ in {what}")
+
+
+def all_arrive(place: str) -> bool:
+  """Whether every host gets to `place` within seconds. Not all may have seen an error."""
+  if count() > 1:
+    try:
+      store().wait_at_barrier(f"rl_lm/{place}", _PROMPTLY_MS)
+    except jax.errors.JaxRuntimeError:
+      return False
+  return True
+
+
 def check_stop() -> None:
   """Raises on every host if any has been asked to stop. All do so at the same call."""
-  signals.check_agreed(gather)
+  if signals.needs_agreement():
+    signals.agree(max(gather(signals.pending())))
+  signals.check()
 
 
 def put(tree: PyTree, shardings: PyTree) -> PyTree:

@@ -13,6 +13,7 @@ import re
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -92,6 +93,19 @@ def _define_flags() -> flags.FlagValues:
   flags.DEFINE_string(
     "topology", None, "For --mode=plan: a TPU slice, such as v5e:4x4.", flag_values=values
   )
+  flags.DEFINE_bool(
+    "distributed",
+    False,
+    "Run on several hosts, which TPU or Slurm names unless the next three flags do.",
+    flag_values=values,
+  )
+  for name, define, meaning in (
+    ("coordinator_address", flags.DEFINE_string, "HOST:PORT, where the first host listens."),
+    ("num_processes", flags.DEFINE_integer, "How many hosts there are."),
+    ("process_id", flags.DEFINE_integer, "This host's number, from 0."),
+  ):
+    variable = f"JAX_{name.upper()}"
+    define(name, os.environ.get(variable) or None, f"{meaning} Or {variable}.", flag_values=values)
   flags.DEFINE_bool("help", False, "Show this text.", short_name="h", flag_values=values)
   return values
 
@@ -121,9 +135,14 @@ def main(argv: Sequence[str]) -> int:
         return plan(config, values.topology)
       # This takes seconds to import, so --help and mistakes in flags come before it.
       with signals.deferred():  # An interrupted import of a compiled module can crash.
+        from rl_lm import cluster
         from rl_lm.commands.modes import run_mode
 
-      run_mode(values.mode, config, values.workdir, model_named, values.checkpoint, values.prompt)
+      cluster.join(
+        values.coordinator_address, values.num_processes, values.process_id, values.distributed
+      )
+      with cluster.together():
+        run_mode(values.mode, config, values.workdir, model_named, values.checkpoint, values.prompt)
   except (UserError, flags.Error) as error:
     return _end(2, f"error: {error}")
   except RunError as error:
@@ -145,10 +164,16 @@ def _end(status: int, message: str) -> int:
 
 if __name__ == "__main__":
   signal.signal(signal.SIGINT, signal.SIG_DFL)  # So a second Ctrl-C ends even a stuck process.
-  exit_status = main(sys.argv[1:])
+  try:
+    exit_status = main(sys.argv[1:])
+  except Exception:
+    traceback.print_exc()
+    exit_status = 1
   signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A repeated one should not change the status.
   with contextlib.suppress(OSError):
     sys.stdout.flush()
+  if exit_status and (joined := sys.modules.get("rl_lm.cluster")):  # Importing it takes a second.
+    joined.leave(exit_status)
   # Python waits for threads as it exits, and a reward that hung may have left one for good.
   last_resort = threading.Timer(10, os._exit, [exit_status])
   last_resort.daemon = True

@@ -1,13 +1,14 @@
 """Turns Ctrl-C, SIGTERM and SIGHUP into exceptions, at moments when stopping loses nothing.
 
-Only the main thread gets signals, so all of this does nothing in any other.
+Only the main thread gets signals, so another stops only if `stop_thread` says so.
 """
 
 import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from rl_lm.errors import RunError
@@ -18,12 +19,14 @@ class Terminated(SystemExit):
 
 
 class _State(threading.local):
-  received: int | None = None
+  received = agreed = 0
   deferring = False
 
 
 _state = _State()
 _replaced: dict[int, Any] = {}
+_by_agreement = threading.Event()
+_stopped_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -61,22 +64,57 @@ def deferred(deferring: bool = True) -> Iterator[None]:
   check()
 
 
+@contextlib.contextmanager
+def unhandled() -> Iterator[None]:
+  """Lets a signal end the process within the block, as it would without `handled`."""
+  ours = {number: signal.signal(number, handler) for number, handler in _replaced.items()}
+  try:
+    yield
+  finally:
+    for number, handler in ours.items():
+      signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def by_agreement() -> Iterator[None]:
+  """Within the block a signal has no effect until `agree`, so that all hosts stop at one place."""
+  _by_agreement.set()
+  try:
+    yield
+  finally:
+    _by_agreement.clear()
+
+
+def needs_agreement() -> bool:
+  """Whether that block is running."""
+  return _by_agreement.is_set()
+
+
+def agree(number: int) -> None:
+  """Takes the signal that some host has received, or 0, as this thread's own."""
+  _state.agreed = number
+
+
+def stop_thread(thread: threading.Thread) -> None:
+  """Makes another thread act as if it had received SIGTERM."""
+  _stopped_threads.add(thread)
+
+
+def pending() -> int:
+  """Returns the signal that has asked this thread to stop, or 0."""
+  return signal.SIGTERM if threading.current_thread() in _stopped_threads else _state.received
+
+
 def received() -> bool:
   """Whether a signal has asked the run to stop."""
-  return _state.received is not None
+  return bool(pending())
 
 
 def check() -> None:
   """Raises for a signal that was held back, or whose exception some other code swallowed."""
-  if _state.received is not None and not _state.deferring:
-    raise (
-      KeyboardInterrupt if _state.received == signal.SIGINT else Terminated(128 + _state.received)
-    )
-
-
-def check_agreed(gather: Callable[[int], list[int]]) -> None:
-  """Like `check`, for a signal that any host has received."""
-  check()
+  number = _state.agreed if needs_agreement() else pending()
+  if number and not _state.deferring:
+    raise KeyboardInterrupt if number == signal.SIGINT else Terminated(128 + number)
 
 
 def _handle(number: int, frame: object) -> None:
@@ -92,7 +130,7 @@ def _handle(number: int, frame: object) -> None:
 def _restore() -> None:
   while _replaced:
     signal.signal(*_replaced.popitem())
-  _state.received, _state.deferring = None, False
+  _state.received, _state.agreed, _state.deferring = 0, 0, False
 
 
 # A reward's process pool ends its workers with SIGTERM, which they must not hold back.

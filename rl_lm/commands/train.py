@@ -4,13 +4,14 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import optax
 from absl import logging
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from rl_lm import signals
+from rl_lm import cluster, hosts, signals
 from rl_lm.checkpoints import guards
 from rl_lm.checkpoints.lock import locked
 from rl_lm.checkpoints.workdir import Workdir
@@ -19,20 +20,49 @@ from rl_lm.commands.tables import print_results
 from rl_lm.config import check_config, load_config
 from rl_lm.errors import UserError
 from rl_lm.evaluation.report import write_report
+from rl_lm.model.decoder import Decoder
+from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.objectives import ADVANTAGES
 from rl_lm.recipes import RECIPES
 from rl_lm.rewards import RewardSpec
 from rl_lm.rollout.collector import GroupCollector
-from rl_lm.rollout.seams import Annotator, Collector, Environment, Hook, PromptSource
+from rl_lm.rollout.seams import Annotator, Collector, Environment, Generator, Hook, PromptSource
 from rl_lm.rollout.sources import UniformSource
 from rl_lm.rollout.wrappers import WRAPPERS
-from rl_lm.training.built_ins import MeasureSpectrum, old_logprobs, reference_logprobs
+from rl_lm.training.built_ins import (
+  MeasureSpectrum,
+  old_logprobs,
+  reference_logprobs,
+  sampler_as_old,
+)
 from rl_lm.training.evaluator import Validation
 from rl_lm.training.health import WarnIfNotLearning
 from rl_lm.training.job import Job
-from rl_lm.training.rl import Method
+from rl_lm.training.method import Method
 from rl_lm.types import Advantage, Example, Loss, Objective
 from rl_lm.user_code import resolve as resolve_name
+
+MakeGenerator: TypeAlias = Callable[[Decoder, Tokenizer, Mesh], Generator]
+
+
+class Seams(NamedTuple):
+  """What `train` was given in Python. Its arguments describe each."""
+
+  reward: Any
+  advantage: Any
+  objective: Any
+  optimizer: Any
+  source: Any
+  environment: Any
+  collector: Any
+  generator: Any
+  annotators: Sequence[Annotator]
+  hooks: Sequence[Hook]
+
+  @property
+  def replacing_keys(self) -> list[str]:
+    """The names of those that take the place of a config key."""
+    return [name for name, seam in zip(self._fields[:-2], self, strict=False) if seam is not None]
 
 
 def train(
@@ -46,6 +76,7 @@ def train(
   source: Callable[[Sequence[Example]], PromptSource] | None = None,
   environment: Environment | None = None,
   collector: Callable[[Collector], Collector] | None = None,
+  generator: MakeGenerator | None = None,
   annotators: Sequence[Annotator] = (),
   hooks: Sequence[Hook] = (),
 ) -> dict[str, Any]:
@@ -61,6 +92,7 @@ def train(
     source: In place of `rollout.source`: makes a prompt source from the training examples.
     environment: In place of `rollout.environment`.
     collector: In place of `rollout.collector`: wraps the default collector.
+    generator: In place of `rollout.generator`: makes the engine that samples.
     annotators: Run after those of `rl.annotators`.
     hooks: Run after those of `rl.hooks`.
 
@@ -72,63 +104,60 @@ def train(
   config = config if isinstance(config, ConfigDict) else load_config(config)
   check_config(config)
   folder = Workdir(workdir)
-  with signals.handled(), locked(folder.path):
+  seams = Seams(
+    reward,
+    advantage,
+    objective,
+    optimizer,
+    source,
+    environment,
+    collector,
+    generator,
+    annotators,
+    hooks,
+  )
+  with signals.handled(), cluster.together(), locked(folder.path):
+    hosts.check_same("their configs. Give each the same one.", config.to_dict)
     guards.check_can_train(folder, config)
     recipe = resolve_name("recipe", config.recipe, RECIPES)
-    job, inputs = _prepare(
-      config,
-      folder,
-      reward,
-      advantage,
-      objective,
-      optimizer,
-      source,
-      environment,
-      collector,
-      annotators,
-      hooks,
-    )
+    job, inputs = _prepare(config, folder, seams)
     folder.begin(config.to_dict(), inputs, job.card)
     results = recipe(job)
     write_report(folder.path)
-  print_results(results)
-  print(f"The model is in {folder.hf}, and the report is {folder.path / 'report.html'}")
+  if hosts.is_first():
+    print_results(results)
+    print(f"The model is in {folder.hf}, and the report is {folder.path / 'report.html'}")
   return results
 
 
-def _prepare(
-  config: ConfigDict,
-  folder: Workdir,
-  reward: RewardSpec | None,
-  advantage: Advantage | None,
-  objective: Objective | Loss | None,
-  optimizer: optax.GradientTransformation | None,
-  source: Callable[[Sequence[Example]], PromptSource] | None,
-  environment: Environment | None,
-  collector: Callable[[Collector], Collector] | None,
-  annotators: Sequence[Annotator],
-  hooks: Sequence[Hook],
-) -> tuple[Job, dict[str, str]]:
+def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, dict[str, str]]:
   """Resolves, reads and checks, and writes nothing. Also returns what a resume must match."""
   data, rollout, rl = config.data, config.rollout, config.rl
-  seams = {"reward": reward, "advantage": advantage, "objective": objective, "source": source}
-  seams |= {"optimizer": optimizer, "environment": environment, "collector": collector}
-  given = {f"the argument {name}": "given" for name, seam in seams.items() if seam is not None}
+  given = {f"the argument {name}": "given" for name in seams.replacing_keys}
 
   # Names and files come first: their mistakes should not wait for a download.
-  scorer = resolve.reward_of(config, reward)
-  advantage = advantage or resolve.seam_of("advantage.name", config.advantage.name, ADVANTAGES)
-  objective = resolve.objective_of(config, objective)
+  scorer = resolve.reward_of(config, seams.reward)
+  advantage = seams.advantage or resolve.seam_of(
+    "advantage.name", config.advantage.name, ADVANTAGES
+  )
+  objective = resolve.objective_of(config, seams.objective)
   updates = rl.minibatches * rl.epochs
-  optimizer = optimizer or resolve.optimizer_of("optimizer", config.optimizer, rl.steps * updates)
+  optimizer = seams.optimizer or resolve.optimizer_of(
+    "optimizer", config.optimizer, rl.steps * updates
+  )
   warm = config.supervised
   warm_optimizer = resolve.optimizer_of("supervised.optimizer", warm.optimizer, warm.steps)
-  source = source or resolve_name("rollout.source", rollout.source, {"uniform": UniformSource})
-  environment = environment or resolve.seam_of("rollout.environment", rollout.environment)
+  source = seams.source or resolve_name(
+    "rollout.source", rollout.source, {"uniform": UniformSource}
+  )
+  environment = seams.environment or resolve.seam_of("rollout.environment", rollout.environment)
+  collector, generator = seams.collector, seams.generator
   if rollout.collector and not collector:
     collector = resolve_name("rollout.collector", rollout.collector, WRAPPERS)
-  annotators = [*(resolve.seam_of("rl.annotators", name) for name in rl.annotators), *annotators]
-  hooks = [*(resolve.seam_of("rl.hooks", name) for name in rl.hooks), *hooks]
+  if rollout.generator and not generator:
+    generator = resolve_name("rollout.generator", rollout.generator, {})
+  annotators = [*(resolve.seam_of("rl.annotators", n) for n in rl.annotators), *seams.annotators]
+  hooks = [*(resolve.seam_of("rl.hooks", name) for name in rl.hooks), *seams.hooks]
 
   if not data.train:
     raise UserError(
@@ -155,11 +184,14 @@ def _prepare(
     "data.validation": datasets.fingerprint(*validation.values()),
     "supervised.data": datasets.fingerprint(shown),
   }
+  hosts.check_same("their data or rewards. Give each the same files.", lambda: inputs)
   guards.check_same_inputs(folder, inputs)
   if rollout.group_size == 1 and advantage in ADVANTAGES.values():
     logging.warning("With rollout.group_size=1 every advantage is 0, so rewards teach nothing.")
 
   card, run, encode = models.open_model(config, folder if folder.has_checkpoint else None)
+  if generator:
+    run.generator = generator(run.sampler_decoder, card.tokenizer, run.sampler_mesh)
   fit = functools.partial(datasets.fitting, encode=encode, limit=models.prompt_limit(config, card))
   tester, validator = (
     resolve.evaluator_of(
@@ -174,7 +206,9 @@ def _prepare(
   plain_collector = GroupCollector(encode, sampling, rollout.group_size, scorer, environment)
   if objective.needs_reference:
     annotators.insert(0, reference_logprobs)
-  if objective.needs_old and updates > 1:
+  if objective.needs_old and rollout.max_staleness:
+    annotators.insert(0, sampler_as_old)
+  elif objective.needs_old and updates > 1:
     annotators.insert(0, old_logprobs)
   if validator:
     hooks.insert(0, Validation(validator, folder.evaluations, config.eval.every))
@@ -189,6 +223,7 @@ def _prepare(
     annotators,
     [WarnIfNotLearning(config), *hooks],
     stateful=[environment, *scorer.functions],
+    reward=scorer,
   )
   initial = functools.partial(models.initial_params, config, run)
   shown = fit("supervised.data", shown)

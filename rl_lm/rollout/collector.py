@@ -1,8 +1,9 @@
 """The default collector: samples a group for each example, and scores it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from rl_lm import hosts
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.rollout.seams import Environment, Handle
 from rl_lm.rollout.seeds import Stream
@@ -42,11 +43,17 @@ class GroupCollector:
       for place, prompt in enumerate(map(self.encode, examples))
       for sample in range(self.group_size)
     ]
-    results = iter(zip(requests, run.generate(requests, self.sampling), strict=True))
-    return [
-      self._scored([self._episode(example, *next(results), run) for _ in range(self.group_size)])
-      for example in examples
-    ]
+    results = zip(requests, run.stream(requests, self.sampling), strict=True)
+    groups = self._groups(examples, results, run)
+    return list(groups) if self.reward is None else run.score(self.reward, groups, len(examples))
+
+  def _groups(
+    self, examples: Sequence[Example], results: Iterator[tuple[Request, Completion]], run: Handle
+  ) -> Iterator[Group]:
+    """Yields each group as soon as it is sampled, so that its scoring can begin."""
+    for example in examples:
+      yield [self._episode(example, *next(results), run) for _ in range(self.group_size)]
+    next(results, None)  # Lets the sampler free its memory.
 
   def _conversation(
     self, example: Example, tokenizer: Tokenizer
@@ -57,7 +64,8 @@ class GroupCollector:
 
     def reply(tokens: Sequence[int]) -> Sequence[int] | None:
       turns.append(self._text(tokens, tokenizer))
-      observation = environment(example, tuple(turns))
+      # On one host, since it may have side effects, and may not answer twice alike.
+      observation = hosts.on_first(lambda: environment(example, tuple(turns)))
       return None if observation is None else tokenizer.encode(observation)
 
     return reply
@@ -75,15 +83,9 @@ class GroupCollector:
       done.turns,
       text=self._text(last_turn.tolist(), run.tokenizer),
       truncated=done.truncated,
-      version=run.step,
+      version=run.version,
       columns=columns,
     )
 
   def _text(self, tokens: Sequence[int], tokenizer: Tokenizer) -> str:
     return tokenizer.decode([token for token in tokens if token not in self.sampling.stop_ids])
-
-  def _scored(self, group: Group) -> Group:
-    if self.reward is None:
-      return group
-    scores = self.reward(group)
-    return [dataclasses.replace(e, score=score) for e, score in zip(group, scores, strict=True)]

@@ -3,14 +3,14 @@
 `Reward`, `Advantage` and `Objective` are in `rl_lm.types`, and an optimizer is optax's.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.sampling import Completion, Request, SamplingParams
-from rl_lm.types import Episode, Example, Group, PyTree
+from rl_lm.types import Episode, Example, Group, PyTree, Reward
 
 
 class Handle(Protocol):
@@ -18,7 +18,9 @@ class Handle(Protocol):
 
   Attributes:
     seed: The config's seed.
-    step: How many steps the stage has finished.
+    step: How many steps the stage has finished. For a prompt source or a collector that works
+      ahead, how many it will have finished when their batch is trained on.
+    version: How many steps the weights have been trained for.
     tokenizer: The policy's tokenizer.
     params: The weights of each named model, such as `policy` and `reference`. An update reuses the
       policy's memory, so copy them to keep them.
@@ -33,13 +35,36 @@ class Handle(Protocol):
   optimizer_states: dict[str, PyTree]
   coefficients: dict[str, float]
 
+  @property
+  def version(self) -> int: ...
+
   def generate(
     self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"
   ) -> list[Completion]:
     """Answers the requests, in order."""
 
+  def stream(
+    self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"
+  ) -> Iterator[Completion]:
+    """Like `generate`, but yields each completion once it and those before it have ended."""
+
+  def score(self, reward: Reward, groups: Iterable[Group], count: int) -> list[Group]:
+    """Returns `count` groups with their scores."""
+
   def logprobs(self, episodes: Sequence[Episode], model: str = "policy") -> list[np.ndarray]:
     """Returns each episode's log-probs at the training temperature, shape [T]."""
+
+
+class Generator(Protocol):
+  """An engine that writes responses. `rl_lm.sampling.Sampler` is the built-in one."""
+
+  def stream(
+    self, params: PyTree, requests: Sequence[Request], sampling: SamplingParams
+  ) -> Iterator[tuple[int, Completion]]:
+    """Yields each request's index and completion, in any order.
+
+    `params` is the decoder's tree, on the sampler's mesh, and lasts only until the last is yielded.
+    """
 
 
 class PromptSource(Protocol):

@@ -15,6 +15,11 @@ def old_logprobs(episodes: Sequence[Episode], run: Handle) -> dict[str, list[np.
   return {"old_logprob": run.logprobs(episodes)}
 
 
+def sampler_as_old(episodes: Sequence[Episode], run: Handle) -> dict[str, list[np.ndarray]]:
+  """For stale batches, whose weights are gone. Today's would make the ratio 1 and hide the lag."""
+  return {"old_logprob": [episode.columns["sampler_logprob"] for episode in episodes]}
+
+
 def reference_logprobs(episodes: Sequence[Episode], run: Handle) -> dict[str, list[np.ndarray]]:
   """Adds the reference model's log-probs."""
   return {"reference_logprob": run.logprobs(episodes, "reference")}

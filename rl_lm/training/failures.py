@@ -24,6 +24,12 @@ def describe_failures(groups: Sequence[Group]) -> str | None:
   )
 
 
+def mostly_failed(groups: Sequence[Group]) -> bool:
+  """Whether more than half of the episodes have no reward."""
+  failed = [episode.score.total is None for group in groups for episode in group]
+  return 2 * sum(failed) > len(failed)
+
+
 class RewardFailures:
   """Warns of each step's failures, and raises if they persist. With no patience it never does."""
 
@@ -33,7 +39,7 @@ class RewardFailures:
   def __call__(self, groups: Sequence[Group], step: int) -> None:
     episodes = [episode for group in groups for episode in group]
     failed = sum(episode.score.total is None for episode in episodes)
-    self._streak = self._streak + 1 if 2 * failed > len(episodes) else 0
+    self._streak = self._streak + 1 if mostly_failed(groups) else 0
     if not failed:
       return
     report = f"Step {step}: {describe_failures(groups)}"

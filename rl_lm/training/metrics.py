@@ -20,10 +20,11 @@ def means(tallies: Iterable[Mapping[str, Tally]]) -> dict[str, float]:
   return {name: float(total / count) for name, (total, count) in sorted(sums.items()) if count}
 
 
-def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
-  """Describes a step's episodes. Failed rewards are counted, and enter no mean."""
+def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:
+  """Describes what weights of `version` train on. Failed rewards are counted, but enter no mean."""
   episodes = [episode for group in groups for episode in group]
   tallies = [_tallies(episode) for episode in episodes]
+  tallies += [{"staleness": Tally(version - e.version, 1)} for e in episodes if not e.off_policy]
   tallies += [{"flat_groups": Tally(is_flat(group), 1)} for group in groups]
   return {
     "reward": math.nan,  # Logged as null if every reward failed.

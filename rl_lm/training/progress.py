@@ -8,6 +8,8 @@ from typing import Any
 from absl import logging
 from tqdm.auto import tqdm
 
+from rl_lm import hosts
+
 
 @contextlib.contextmanager
 def progress_bar(name: str, total: int, done: int = 0, transient: bool = False) -> Iterator[Any]:
@@ -19,7 +21,7 @@ def progress_bar(name: str, total: int, done: int = 0, transient: bool = False) 
     initial=done,
     leave=not transient,
     delay=2 if transient else 0,
-    disable=transient and not watched,
+    disable=not hosts.is_first() or (transient and not watched),
     mininterval=0.2 if watched else 10,
     maxinterval=60,
     dynamic_ncols=watched,

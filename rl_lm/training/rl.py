@@ -1,37 +1,25 @@
 """The RL loop. It never asks which method it is running."""
 
-import dataclasses
+import hashlib
 import time
 from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
-import optax
 from ml_collections import ConfigDict
 
+from rl_lm import hosts
 from rl_lm.optim import iso_metrics
-from rl_lm.rollout.seams import Annotator, Collector, Hook, PromptSource
+from rl_lm.rollout.seams import Annotator
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.failures import RewardFailures
 from rl_lm.training.learner import Learner
+from rl_lm.training.method import Method
 from rl_lm.training.metrics import means, rollout_metrics, sample_records
+from rl_lm.training.pipeline import Pipeline
 from rl_lm.training.run import Run
 from rl_lm.training.stage import Stage
-from rl_lm.types import Advantage, Episode, Group, Objective
-
-
-@dataclasses.dataclass(frozen=True)
-class Method:
-  """An RL method, as its seams. `stateful` lists any others whose state must be saved."""
-
-  source: PromptSource
-  collector: Collector
-  advantage: Advantage
-  objective: Objective
-  optimizer: optax.GradientTransformation
-  annotators: Sequence[Annotator] = ()
-  hooks: Sequence[Hook] = ()
-  stateful: Sequence[object] = ()
+from rl_lm.types import Advantage, Episode, Group
 
 
 def train_rl(run: Run, stage: Stage, method: Method, config: ConfigDict) -> None:
@@ -41,26 +29,28 @@ def train_rl(run: Run, stage: Stage, method: Method, config: ConfigDict) -> None
   )
   seams = [method.source, method.collector, method.advantage, *method.annotators, *method.hooks]
   check_rewards = RewardFailures(config.reward.patience, stage.steps)
-  with stage.run(learner, [*seams, *method.stateful]) as steps:
+  pipeline = Pipeline(run, method, config.rollout, learner.sampler_head)
+  with pipeline.running(), stage.run(learner, [*seams, *method.stateful], pipeline) as steps:
     for step in steps:
       started = time.perf_counter()
       with stage.reading():
-        groups = method.collector(method.source.examples(config.rollout.prompts_per_step, run), run)
+        groups, sampler_head = pipeline.next_batch()
         check_rewards(groups, step)
-        sampler_head = learner.sampler_head()
         method.source.observe(groups)
         sample_seconds = time.perf_counter() - started
         for annotator in method.annotators:
           groups = _annotated(groups, annotator, run)
         groups = _with_advantages(groups, method.advantage)
+        _check_hosts_agree(groups, run)
 
       tallies = []
       for minibatch in _minibatches(groups, config.rl.minibatches, config.rl.epochs, run):
         tallies += learner.update(minibatch, sampler_head)
       jax.block_until_ready(run.params)
       run.step = step
+      pipeline.end_step()
 
-      metrics = rollout_metrics(groups) | means(tallies)
+      metrics = rollout_metrics(groups, step - 1) | means(tallies)
       metrics |= {"sample_seconds": sample_seconds, "step_seconds": time.perf_counter() - started}
       metrics |= {name: float(x) for name, x in iso_metrics(run.optimizer_states["policy"]).items()}
       for hook in method.hooks:
@@ -73,6 +63,23 @@ def _with_advantages(groups: Sequence[Group], advantage: Advantage) -> list[Grou
     [e.with_columns(advantage=np.asarray(a, np.float32)) for e, a in zip(*pair, strict=True)]
     for pair in zip(groups, advantage(groups), strict=True)
   ]
+
+
+def _check_hosts_agree(groups: Sequence[Group], run: Run) -> None:
+  """Each host gives its devices their part of the batch, so a difference would pass unseen."""
+
+  def digest() -> bytes:
+    found = hashlib.sha256(repr(run.coefficients).encode())
+    for episode in (episode for group in groups for episode in group):
+      for values in (np.array(episode.context), episode.tokens, *episode.columns.values()):
+        found.update(values.tobytes())
+    return found.digest()
+
+  hosts.check_same(
+    f"the batch of step {run.step + 1}. Only rewards and environments may depend on the host, the "
+    "clock or unseeded random numbers. Seed the others from run.seed and run.step.",
+    digest,
+  )
 
 
 def _annotated(groups: Sequence[Group], annotator: Annotator, run: Run) -> list[Group]:

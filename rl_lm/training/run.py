@@ -1,21 +1,31 @@
 """A run's named models on their mesh: the handle that every seam is given."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from rl_lm import hosts
 from rl_lm.data.packing import pack
-from rl_lm.mesh import ROWS, abstract_weights, device_count, shard_rows
+from rl_lm.errors import UserError
+from rl_lm.handover import hand_over
+from rl_lm.mesh import ROWS, abstract_weights, device_count, shard_rows, weight_shardings
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.fused_attention import attention_for
 from rl_lm.model.token_stats import batch_stats
 from rl_lm.model.tokenizer import Tokenizer
+from rl_lm.rollout.scoring import score_groups
+from rl_lm.rollout.seams import Generator
+from rl_lm.rollout.workers import Worker
 from rl_lm.sampling import Completion, Request, Sampler, SamplingParams
-from rl_lm.types import Episode, PyTree
+from rl_lm.sampling.sampler import cast_matrices
+from rl_lm.training.progress import progress_bar
+from rl_lm.types import Episode, Group, PyTree, Reward
 
 
 class Run:
@@ -24,6 +34,8 @@ class Run:
   Attributes:
     temperature: At which log-probs are taken.
     row_tokens: The token budget of a microbatch on each device.
+    generator: What samples. It runs `sampler_decoder` on `sampler_mesh`.
+    workers: Those that are sampling and scoring ahead.
   """
 
   def __init__(
@@ -36,31 +48,131 @@ class Run:
     temperature: float = 1.0,
     row_tokens: int = 1024,
     max_rows: int = 64,
+    sampler_mesh: Mesh | None = None,
+    sampler_dtype: Any = None,
   ) -> None:
     self.decoder, self.tokenizer, self.mesh = decoder, tokenizer, mesh
     self.seed, self.temperature, self.row_tokens = seed, temperature, row_tokens
     self.rows = device_count(mesh, ROWS)
     self.abstract_params = abstract_weights(mesh, decoder.abstract_params())
-    self.step = 0
+    self.step = self._steps_ahead = 0
     self.params: dict[str, PyTree] = {}
     self.optimizer_states: dict[str, PyTree] = {}
     self.coefficients: dict[str, float] = {}
-    self._sampler = Sampler(decoder, mesh, lambda ids: tokenizer.decode(ids, True), max_rows)
+    self.sampler_mesh = sampler_mesh or mesh
+    self.sampler_decoder = decoder.clone(dtype=sampler_dtype or decoder.dtype)
+    self.generator: Generator = Sampler(
+      self.sampler_decoder, self.sampler_mesh, lambda ids: tokenizer.decode(ids, True), max_rows
+    )
+    self.workers: list[Worker] = []
     self.batch_stats = functools.partial(batch_stats, decoder, attention_for(decoder, mesh))
-    self._logprobs = jax.jit(lambda p, batch: self.batch_stats(p, batch, temperature)[0].logprob)
+    self.logprob_program = jax.jit(lambda p, b: self.batch_stats(p, b, temperature)[0].logprob)
+
+  @property
+  def version(self) -> int:
+    """How many steps the weights have been trained for."""
+    return self.step - self._steps_ahead
+
+  def at_step(self, step: int) -> "Run":
+    """Returns a view of the present weights, for a prompt source that works ahead to `step`."""
+    view = copy.copy(self)
+    view.step, view._steps_ahead = step, step - self.step
+    return view
+
+  @property
+  def samples_apart(self) -> bool:
+    """Whether the sampler has devices of its own."""
+    return self.sampler_mesh != self.mesh
+
+  def publish(self, model: str) -> Callable[[], PyTree]:
+    """Sends a model's weights to the sampler's devices. Call the result to get them there."""
+    params = self.params[model]
+    if not self.samples_apart:
+      return lambda: params
+    cast = cast_matrices(params, self.sampler_decoder.dtype)
+    return hand_over(cast, weight_shardings(self.sampler_mesh, cast))
+
+  def wait_for_workers(self) -> None:
+    """Waits until the batches ahead are scored. The sampler and the rewards are then free."""
+    for worker in self.workers:
+      worker.wait()
 
   def generate(
     self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"
   ) -> list[Completion]:
     """Answers the requests, in order."""
-    return self._sampler.generate(self.params[model], requests, sampling)
+    return list(self.stream(requests, sampling, model))
+
+  def stream(
+    self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"
+  ) -> Iterator[Completion]:
+    """Like `generate`, but yields each completion once it and those before it have ended."""
+    self.wait_for_workers()
+    return _in_order(self.generator.stream(self.publish(model)(), requests, sampling), requests)
+
+  def score(self, reward: Reward, groups: Iterable[Group], count: int) -> list[Group]:
+    """Returns the groups with their scores."""
+    self.wait_for_workers()
+    return score_groups(reward, list(groups))
 
   def logprobs(self, episodes: Sequence[Episode], model: str = "policy") -> list[np.ndarray]:
     """Returns each episode's log-probs at the training temperature, shape [T]; 0 if not chosen."""
     bare = [dataclasses.replace(episode, columns={}) for episode in episodes]
     found: dict[int, np.ndarray] = {}
     for batch, places in pack(bare, np.zeros(len(bare)), self.row_tokens, self.rows):
-      values = self._logprobs(self.params[model], shard_rows(self.mesh, batch))
-      masked = np.where(batch.mask, values, 0)
+      values = self.logprob_program(self.params[model], shard_rows(self.mesh, batch))
+      masked = np.where(batch.mask, hosts.fetch(values), 0)
       found |= {index: masked[place] for index, place in places.items()}
     return [found[index] for index in range(len(episodes))]
+
+
+class RunAhead:
+  """The `Handle` of a collector that samples batch `step` with the run's present weights."""
+
+  def __init__(self, run: Run, step: int, score: Callable[..., list[Group]]) -> None:
+    self.seed, self.tokenizer, self.coefficients = run.seed, run.tokenizer, dict(run.coefficients)
+    self.step, self.version, self.score = step, run.step, score
+    self._run = run
+    # Apart, the learner goes on meanwhile, and overwrites its arrays.
+    apart = run.samples_apart
+    self.params, self.optimizer_states = ({}, {}) if apart else (run.params, run.optimizer_states)
+    self._published = {name: run.publish(name) for name in (["policy"] if apart else run.params)}
+
+  def generate(
+    self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"
+  ) -> list[Completion]:
+    return list(self.stream(requests, sampling, model))
+
+  def stream(
+    self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"
+  ) -> Iterator[Completion]:
+    if model != "policy":
+      self._check_shares_devices()
+    params = self._published[model]()
+    return _in_order(self._run.generator.stream(params, requests, sampling), requests)
+
+  def logprobs(self, episodes: Sequence[Episode], model: str = "policy") -> list[np.ndarray]:
+    self._check_shares_devices()
+    return self._run.logprobs(episodes, model)
+
+  def _check_shares_devices(self) -> None:
+    if self._run.samples_apart:
+      raise UserError(
+        "A collector that works ahead on the sampler's own devices can only sample from the "
+        "policy. Set mesh.sampler.devices=0 or rollout.max_staleness=0."
+      )
+
+
+def _in_order(
+  ended: Iterator[tuple[int, Completion]], requests: Sequence[Request]
+) -> Iterator[Completion]:
+  waiting, due = {}, 0
+  with progress_bar("sampling", len(requests), transient=True) as bar:
+    for index, completion in ended:
+      waiting[index] = completion
+      bar.update()
+      while due in waiting:
+        yield waiting.pop(due)
+        due += 1
+  if due != len(requests):
+    raise UserError(f"The generator gave no completion for request {due} of {len(requests)}.")

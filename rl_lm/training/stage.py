@@ -10,12 +10,13 @@ import jax
 from absl import logging
 from ml_collections import ConfigDict
 
-from rl_lm import signals
+from rl_lm import hosts, signals
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.training.best import Best
 from rl_lm.training.evaluator import forget_evaluations
 from rl_lm.training.learner import Learner
 from rl_lm.training.logs import Logs
+from rl_lm.training.pipeline import Pipeline
 from rl_lm.training.progress import progress_bar
 from rl_lm.training.state import State
 
@@ -44,18 +45,22 @@ class Stage:
     return bool(self._workdir.store.steps(self.name))
 
   @contextlib.contextmanager
-  def run(self, learner: Learner, seams: Sequence[object] = ()) -> Iterator[Iterator[int]]:
+  def run(
+    self, learner: Learner, seams: Sequence[object] = (), pipeline: Pipeline | None = None
+  ) -> Iterator[Iterator[int]]:
     """Starts or resumes, and gives the numbers of the steps left, from 1.
 
     A signal waits for the end of the step, except within `reading`. Whatever stops the stage
     between steps or within `reading`, the steps that it has finished are saved.
     """
+    self._pipeline = pipeline
     self._open(State(learner, seams))
     with signals.deferred(), progress_bar(self.name, self.steps, learner.run.step) as self._bar:
       try:
         yield self._steps()
       except BaseException:
-        if self._at_rest and self._record["step"] > max(self._saved, 0):
+        step = self._record.get("step", 0)
+        if self._at_rest and step > max(self._saved, 0) and hosts.all_arrive(f"{self.name}/{step}"):
           self._save()
           self._wait()
           logging.warning("Saved step %d of the %s stage.", self._saved, self.name)
@@ -87,6 +92,8 @@ class Stage:
     if self.started:
       checkpoint = workdir.store.recover(self.name)
       state.restore(checkpoint)
+      if self._pipeline:
+        self._pipeline.restore(checkpoint)
       self._number, self._saved = checkpoint.record["stage_number"], state.run.step
       self._best = Best(**checkpoint.record["best"])
       # A kill may have come between a save and its pruning.
@@ -104,7 +111,7 @@ class Stage:
     self._finish(self._state.run.step)
     for step in range(self._state.run.step + 1, self.steps + 1):
       with signals.deferred(False):
-        pass  # Here a signal that was held back takes effect.
+        hosts.check_stop()  # Here a signal that was held back takes effect.
       if not self._has_reading_part:
         self._wait()
       self._at_rest = False
@@ -129,8 +136,14 @@ class Stage:
   def _save(self) -> None:
     self._wait()
     self._saved, keep = self._record["step"], self._config.checkpoint.keep
+    trees, attachments = self._pipeline.in_flight() if self._pipeline else ({}, {})
     self._write = self._workdir.store.save(
-      self.name, self._state.trees(), self._record, keep, self._logs.paths
+      self.name,
+      self._state.trees() | trees,
+      self._record,
+      keep,
+      self._logs.paths,
+      *[attachments] * bool(attachments),
     )
 
   def _wait(self) -> None:

@@ -1,0 +1,135 @@
+"""Two real processes on loopback, each with simulated devices, against one process."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from rl_lm import hosts
+from rl_lm.main import main
+from tests.commands.conftest import read_lines, saved, small_config, varied
+from tests.helpers import relative_error
+
+ROOT = Path(__file__).parents[2]
+
+
+def noting_reward(completions, **kwargs):
+  with open(f"scored_by_{hosts.index()}_of_{hosts.count()}", "a") as file:
+    file.write(".")
+  return varied(completions)
+
+
+def fault(run, metrics):
+  """Does what the variable FAULT says, such as `host 1, step 3: SIGKILL`."""
+  place, _, what = os.environ.get("FAULT", "").partition(": ")
+  if place == f"host {hosts.index()}, step {run.step}":
+    if what == "raise":
+      raise MemoryError("out of luck")
+    if what == "drift":
+      run.coefficients["clip_low"] = 0.1
+    else:
+      os.kill(os.getpid(), getattr(signal, what))
+
+
+@pytest.fixture
+def flags(tmp_path, monkeypatch):
+  monkeypatch.chdir(tmp_path)
+  config = small_config(Path())
+  config.reward.name = f"{__name__}:noting_reward"
+  config.rl.update(steps=5, hooks=(f"{__name__}:fault",))
+  config.optimizer.learning_rate = 1e-3
+  config.checkpoint.every = 2
+  config.mesh.update(data=1, fsdp=2, tensor=2)
+  Path("base.json").write_text(json.dumps(config.to_dict()))
+  return ["--config=base.json", "--workdir=run"]
+
+
+def on_two_hosts(flags, fault="", devices=2):
+  """Returns both exit statuses, and both outputs."""
+  with socket.create_server(("127.0.0.1", 0)) as free:
+    address = f"127.0.0.1:{free.getsockname()[1]}"
+  variables = {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT), "FAULT": fault}
+  line = [sys.executable, "-m", "rl_lm.main", f"--coordinator_address={address}", *flags]
+  with contextlib.ExitStack() as stack:
+    processes = []
+    for host in range(2):
+      processes.append(
+        subprocess.Popen(
+          [*line, "--num_processes=2", f"--process_id={host}"],
+          env=os.environ | variables,
+          stdout=stack.enter_context(open(f"log_{host}", "w")),
+          stderr=subprocess.STDOUT,
+        )
+      )
+      stack.callback(processes[-1].kill)
+    statuses = [process.wait(timeout=300) for process in processes]
+  return statuses, [Path(f"log_{host}").read_text() for host in range(2)]
+
+
+@pytest.mark.parametrize(
+  ("keys", "devices"),
+  [([], 2), (["--config.rollout.max_staleness=1", "--config.mesh.sampler.devices=2"], 3)],
+  ids=["staleness 0", "staleness 1, sampler apart"],
+)
+def test_two_hosts_are_killed_and_preempted_and_match_one(flags, keys, devices):
+  flags += keys
+  statuses, logs = on_two_hosts(flags, "host 0, step 3: SIGKILL", devices)
+  assert statuses[0] == -signal.SIGKILL and statuses[1] != 0 and saved() == ["2"], logs
+  statuses, logs = on_two_hosts(flags, "host 1, step 3: SIGTERM", devices)
+  assert statuses == [143, 143] and saved() == ["2", "3"], logs
+  statuses, logs = on_two_hosts(flags, devices=devices)
+  assert statuses == [0, 0], logs
+  assert ["The model is in" in log for log in logs] == [True, False]
+  shares = [len(Path(f"scored_by_{host}_of_2").read_text()) for host in range(2)]
+  assert 0.4 < shares[0] / sum(shares) < 0.7
+
+  assert main([*flags, "--workdir=one"]) == 0
+  assert read_lines(Path("run/samples.jsonl")) == read_lines(Path("one/samples.jsonl"))
+  assert Path("run/eval.json").read_text() == Path("one/eval.json").read_text()
+  two, one = (
+    [x["grad_norm"] for x in read_lines(Path(w, "metrics.jsonl"))] for w in ("run", "one")
+  )
+  np.testing.assert_allclose(two, one, rtol=1e-4)
+  assert relative_error(*(load_file(f"{w}/hf/model.safetensors") for w in ("run", "one"))) < 1e-5
+
+
+def test_one_hosts_error_ends_both(flags):
+  statuses, logs = on_two_hosts([*flags, "--config.data.eval="], "host 1, step 1: raise")
+  assert statuses == [1, 1], logs
+  assert "Host 1 failed" in logs[0] and all("out of luck" in log for log in logs)
+
+
+def test_hosts_that_drift_apart_stop(flags):
+  statuses, logs = on_two_hosts([*flags, "--config.data.eval="], "host 1, step 1: drift")
+  assert statuses == [2, 2] and "Hosts 0 and 1 differ in the batch of step 2" in logs[0], logs
+
+
+@pytest.mark.parametrize(
+  ("given", "message"),
+  [
+    (["--coordinator_address=127.0.0.1:1"], "together, or --distributed"),
+    (["--coordinator_address=127.0.0.1", "--num_processes=2", "--process_id=0"], "HOST:PORT"),
+    (["--coordinator_address=127.0.0.1:1", "--num_processes=2", "--process_id=2"], "from 0 to 1"),
+  ],
+)
+def test_mistakes_in_the_hosts_flags(flags, capsys, given, message):
+  assert main([*flags, *given]) == 2
+  assert message in capsys.readouterr().err
+
+
+def test_distributed_leaves_what_is_not_given_to_jax(flags, monkeypatch, capsys):
+  def find_no_cluster(*given, **options):
+    assert given == (None, None, None) and options["cluster_detection_method"] is None
+    raise ValueError("coordinator_address should be defined.")
+
+  monkeypatch.setattr("jax.distributed.initialize", find_no_cluster)
+  assert main([*flags, "--distributed"]) == 2
+  assert "Outside a TPU slice or Slurm" in capsys.readouterr().err
