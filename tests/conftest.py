@@ -1,4 +1,4 @@
-"""Runs the tests on four simulated CPU devices, with a compilation cache of their own."""
+"""Runs the tests on eight simulated CPU devices, with a compilation cache of their own."""
 
 import os
 import tempfile
@@ -12,4 +12,4 @@ os.environ.update(
 
 import jax  # noqa: E402
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)

@@ -97,7 +97,7 @@ def test_the_modes_in_turn(flags, tmp_path, capsys):
     ("--config.data.prompt_field=qestion", "qestion"),
     ("--config.eval.pass_at=4", "eval.samples"),
     ("--config.eval.every=2", "data.validation"),
-    ("--config.mesh.tensor=8", "needs 8 devices"),
+    ("--config.mesh.tensor=16", "needs 16 devices"),
     ("--mode=dance", "dance"),
     ("--wrokdir=x", "Did you mean '--workdir'"),
     ("--rl.steps=3", "Did you mean '--config.rl.steps'"),

@@ -32,7 +32,7 @@ def differences():
 @pytest.fixture
 def processes(monkeypatch):
   """Gives new processes this one's device layout, and so its compiled programs."""
-  monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
+  monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "8")
   monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
   monkeypatch.setenv("PYTHONPATH", str(ROOT))
 

@@ -200,7 +200,7 @@ def test_four_devices_equal_one(build):
 
   sharded = jax.shard_map(
     lambda *args: step(parallel, *args),
-    mesh=Mesh(np.array(jax.devices()), "data"),
+    mesh=Mesh(np.array(jax.devices()[:4]), "data"),
     in_specs=(PartitionSpec(), PartitionSpec("data"), PartitionSpec("data")),
     out_specs=PartitionSpec(),
   )
