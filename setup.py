@@ -18,6 +18,7 @@ setup(
     "array-record>=0.8.3,<1; sys_platform == 'linux'",
     "chex>=0.1.91,<0.2",
     "flax>=0.12.6,<0.13",
+    "gcsfs>=2026.4",
     "huggingface-hub>=1.5,<3",
     "importlib-resources>=6.5,<8",  # tensorflow-datasets imports it without declaring it.
     "jax>=0.10.0,<0.13",

@@ -1,15 +1,18 @@
 """Writes a workdir's `hf/`, a folder that transformers loads."""
 
+import contextlib
 import hashlib
 import json
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from rl_lm.checkpoints import files
+from rl_lm import hosts
+from rl_lm.checkpoints import bucket, files, sharing
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.errors import UserError
 from rl_lm.model.card import ModelCard
@@ -26,22 +29,25 @@ def export_model(
 
   Another export of the run's moves to `exports/`, once the new one is complete.
   """
-  origin = {"source": source, "dtype": dtype, "weights": _fingerprint(params)}
-  old = read_origin(workdir)
-  if old == origin | {"bytes": _size(workdir.hf)}:
+  origin = {"source": source, "dtype": dtype, "weights": fingerprint(params)}
+  if _is_done(workdir, origin):
     return
-  if workdir.hf.exists() and not (old and workdir.has_checkpoint):
-    raise UserError(f"The export would overwrite {workdir.hf}. Move it, or choose a new workdir.")
-  name = f"{old.get('source')}-{old.get('dtype')}-{{}}".replace("/", "-")
-  with files.new_folder(workdir.hf, old_goes_to=files.unused(workdir.exports, name)) as folder:
-    card.save(folder, dtype)
-    if workdir.has_checkpoint:  # Or the files of a resumed run, which reloads them, would differ.
-      for path in workdir.model_card.glob("tokenizer*"):
-        shutil.copyfile(path, folder / path.name)
-    save_weights(folder, params, dtype)
-    files.write_json(folder / _ORIGIN_FILE, origin | {"bytes": _size(folder)})
+  failures: list[OSError] = []
+
+  def report() -> None:
+    if failures:
+      with files.writing(workdir.hf):
+        raise failures[0]
+
+  with sharing.held_by_first(_new_export(workdir, card, origin)) as folder:
+    try:
+      save_weights(folder if hosts.is_first() else None, params, dtype)  # type: ignore[arg-type]
+    except OSError as error:  # Only after this one are the other hosts sure to be done too.
+      failures.append(error)
+    sharing.first(report)
 
 
+@sharing.by_first
 def read_origin(workdir: Workdir) -> dict[str, Any]:
   """Returns what `hf/` was exported from, or nothing if it is absent or someone else's."""
   try:
@@ -50,13 +56,58 @@ def read_origin(workdir: Workdir) -> dict[str, Any]:
     return {}
 
 
-def _fingerprint(params: PyTree) -> str:
-  """A step that runs again after a fall-back may give other weights under the same name."""
-  digest = hashlib.sha256()
-  for leaf in jax.tree.leaves(params):
-    digest.update(np.ascontiguousarray(leaf).data)
-  return digest.hexdigest()[:16]
+def fingerprint(params: PyTree) -> str:
+  """Tells weights apart: a step that runs again after a fall-back may give others.
+
+  Each leaf is hashed by a sum modulo 2**64, so the hosts add up their own shards in any layout.
+  """
+  leaves = jax.tree.leaves(params)
+  shares = sharing.each(lambda: [_sum_of_own_shards(leaf) for leaf in leaves])
+  totals = [sum(parts) % 2**64 for parts in zip(*shares, strict=True)]
+  return hashlib.sha256(json.dumps(totals).encode()).hexdigest()[:16]
+
+
+def _sum_of_own_shards(leaf: jax.Array) -> int:
+  """Adds up each value's bits times an odd number that its place in the whole leaf decides."""
+  total = 0
+  for shard in leaf.addressable_shards:
+    if shard.replica_id == 0:
+      bits = np.asarray(shard.data).view(f"u{leaf.dtype.itemsize}")
+      for axis in reversed(range(leaf.ndim)):
+        factors = np.random.PCG64(axis).random_raw(leaf.shape[axis]) | np.uint64(1)
+        bits = np.einsum("...i,i", bits, factors[shard.index[axis]])
+      total += int(bits)
+  return total
+
+
+@sharing.by_first
+def _is_done(workdir: Workdir, origin: dict[str, Any]) -> bool:
+  if bucket.holds(workdir.path):
+    with files.writing(workdir.hf):
+      bucket.discard_torn(workdir.path, workdir.hf.name)
+      bucket.discard_torn(workdir.exports, "*")
+  old = read_origin(workdir)
+  if old and old == origin | {"bytes": _size(workdir.hf)}:
+    return True
+  if workdir.hf.exists() and not (old and workdir.has_checkpoint):
+    raise UserError(f"The export would overwrite {workdir.hf}. Move it, or choose a new workdir.")
+  return False
+
+
+@contextlib.contextmanager
+def _new_export(workdir: Workdir, card: ModelCard, origin: dict[str, Any]) -> Iterator[Path]:
+  """Writes all but the weights."""
+  old = read_origin(workdir)
+  name = f"{old.get('source')}-{old.get('dtype')}-{{}}".replace("/", "-")
+  with files.new_folder(workdir.hf, old_goes_to=files.unused(workdir.exports, name)) as folder:
+    card.save(folder, origin["dtype"])
+    if workdir.has_checkpoint:  # Or the files of a resumed run, which reloads them, would differ.
+      for path in workdir.model_card.glob("tokenizer*"):
+        shutil.copyfile(path, folder / path.name)
+    yield folder
+    files.write_json(folder / _ORIGIN_FILE, origin | {"bytes": _size(folder)})
 
 
 def _size(folder: Path) -> int:
-  return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+  sizes = files.sizes(folder)
+  return sum(size for name, size in sizes.items() if name.endswith(".safetensors"))

@@ -9,6 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from rl_lm.checkpoints import bucket, sharing
 from rl_lm.checkpoints.export import read_origin
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.config import default_config, flatten
@@ -35,6 +36,7 @@ _OUR_NAMES = re.compile(
 )
 
 
+@sharing.by_first
 def check_can_train(workdir: Workdir, config: ConfigDict) -> None:
   """Checks that the folder is free, or holds a run of this config."""
   check_inputs_are_safe(workdir, config)
@@ -64,14 +66,18 @@ def check_can_train(workdir: Workdir, config: ConfigDict) -> None:
     )
 
 
+@sharing.by_first
 def check_same_inputs(workdir: Workdir, inputs: Mapping[str, str]) -> None:
   """Checks what the config does not show: the data's contents, and the seams given in Python."""
   if workdir.has_checkpoint:
     _check_unchanged(workdir, workdir.read_identity()["inputs"], inputs)
 
 
+@sharing.by_first
 def check_inputs_are_safe(workdir: Workdir, config: ConfigDict) -> None:
   """Checks that neither the model nor a data file lies where the workdir's own files go."""
+  if bucket.holds(workdir.path):
+    return  # Models and data are never read from there.
   root, values = workdir.path.resolve(), dict(flatten(config))
   for key in ("model.name", "data.train", "data.eval", "data.validation", "supervised.data"):
     for source in filter(os.path.exists, map(os.path.expanduser, _parts(values[key]))):

@@ -3,12 +3,14 @@
 import contextlib
 import fcntl
 import os
-import socket
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from absl import logging
 
+from rl_lm import hosts
+from rl_lm.checkpoints import bucket, files, lease, sharing
 from rl_lm.errors import UserError
 
 _held: set[int] = set()
@@ -16,15 +18,44 @@ _held: set[int] = set()
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-  """Creates and locks `folder`. If nothing is written there, no trace of either is left."""
-  created = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
-  lock = folder / ".lock"
+  """Creates and locks `folder`, which every host must see. Unused, it leaves no trace."""
+  hold = lease.leased if bucket.holds(folder) else _flocked
+  with sharing.held_by_first(hold(folder / ".lock")):
+    if hosts.count() > 1:
+      probe = folder / f".shared-{sharing.first(uuid.uuid4)}"
+      with sharing.held_by_first(_placed(probe)):
+        check_shared(folder, probe)
+    yield
+
+
+def check_shared(folder: Path, path: Path) -> None:
+  """Checks that all hosts see the file `path` in the workdir `folder`, or that none does."""
+  seen = sharing.each(lambda: path.exists() if bucket.holds(path) else os.path.exists(path))
+  if len(set(seen)) > 1:
+    raise UserError(
+      f"The workdir {folder} is not shared: host {seen.index(False)} cannot see the files that "
+      f"host {seen.index(True)} has there. Use a disk that every host mounts, or a gs:// bucket."
+    )
+
+
+@contextlib.contextmanager
+def _placed(path: Path) -> Iterator[None]:
+  files.write_bytes(path, b"")
+  try:
+    yield
+  finally:
+    path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _flocked(lock: Path) -> Iterator[None]:
+  created = [path for path in lock.parents if not os.path.lexists(path)]
   descriptor = _acquire(lock)
   _held.add(descriptor)
   try:
     with contextlib.suppress(OSError):  # Only the refusal's wording depends on it.
       os.ftruncate(descriptor, 0)
-      os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+      os.write(descriptor, lease.holder().encode())
     yield
   finally:
     if descriptor in _held:
@@ -52,10 +83,7 @@ def _acquire(lock: Path) -> int:
     except BlockingIOError:
       holder = os.read(descriptor, 200).decode(errors="replace") or "another process"
       os.close(descriptor)
-      raise UserError(
-        f"The workdir {lock.parent} is in use by {holder}. Wait for it, stop it, or choose "
-        "another workdir."
-      ) from None
+      raise lease.in_use(lock.parent, holder) from None
     except OSError as error:
       logging.warning("Cannot lock %s (%s). Start only one process on it.", lock, error.strerror)
       return descriptor

@@ -1,24 +1,30 @@
-"""A run's checkpoints: finding a sound one, writing in the background, and pruning."""
+"""A run's checkpoints: finding a sound one, writing in the background, and pruning.
 
+Every host calls every method, and gets the same result.
+"""
+
+import contextlib
 import dataclasses
 import functools
 import json
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from absl import logging
 
-from rl_lm.checkpoints import files
+from rl_lm import hosts
+from rl_lm.checkpoints import bucket, files, sharing
+from rl_lm.checkpoints.checksums import SUMS, find_damage, write_checksums
 from rl_lm.errors import UserError
 from rl_lm.types import PyTree
 
 FORMAT_VERSION = 1
 
-_RECORD = "record.json"
+_RECORD, _ATTACHMENTS = "record.json", "attachments"
 _WRITER = ThreadPoolExecutor(1, "checkpoints")
 
 
@@ -43,9 +49,10 @@ class Checkpoint:
     return f"{self.path.parent.name}/{self.path.name}"
 
   @functools.cached_property
+  @sharing.by_first
   def record(self) -> dict[str, Any]:
     """What was saved beside the arrays, or nothing if that is damaged."""
-    if files.find_damage(self.path, [_RECORD]) or not (self.path / _RECORD).exists():
+    if find_damage(self.path, [_RECORD]) or not (self.path / _RECORD).exists():
       return {}
     record = files.read_json(self.path / _RECORD)
     check_format(self.path, record)
@@ -53,11 +60,29 @@ class Checkpoint:
 
   def damage(self, tree: str = "") -> str | None:
     """Says what is wrong with it, or with the parts that one tree needs. It reads every byte."""
-    found = files.find_damage(self.path, [_RECORD, "arrays/_", f"arrays/{tree}"] if tree else [""])
+    found = find_damage(self.path, [_RECORD, "arrays/_", f"arrays/{tree}"] if tree else [""])
     return found or (None if self.record else f"{_RECORD} cannot be read")
 
   def load(self, abstract: Mapping[str, PyTree]) -> dict[str, PyTree]:
     """Reads the named trees, with the shardings of `abstract`."""
+    trees: dict[str, PyTree] = {}
+    sharing.each(lambda: trees.update(self._load(abstract)))
+    return trees
+
+  def attachment(self, name: str) -> bytes:
+    """Returns a file that was saved with it. Each host reads it for itself."""
+    path, found = self.path / _ATTACHMENTS / name, []
+
+    def read() -> None:
+      try:
+        found.append(path.read_bytes())
+      except FileNotFoundError:
+        raise UserError(f"{self.path} was saved without {_ATTACHMENTS}/{name}.") from None
+
+    sharing.each(read)
+    return found[0]
+
+  def _load(self, abstract: Mapping[str, PyTree]) -> dict[str, PyTree]:
     from rl_lm.checkpoints import arrays  # Orbax takes seconds to import.
 
     try:
@@ -72,20 +97,28 @@ class Checkpoint:
 
 
 class CheckpointStore:
-  """The folder `checkpoints/`. A checkpoint gets its step as its name only when it is complete."""
+  """The folder `checkpoints/`.
+
+  On a disk, a checkpoint gets its step as its name only when it is complete. In a bucket it is
+  written under that name, and counts only while it has its checksums: they come last and go first.
+  """
 
   def __init__(self, folder: Path) -> None:
-    self._folder = folder
+    self._folder, self._in_bucket = folder, bucket.holds(folder)
     self._sound: Checkpoint | None = None  # Spares reading it all a second time.
 
   def steps(self, stage: str) -> list[int]:
     """Returns the stage's saved steps, oldest first."""
     return sorted(int(checkpoint.path.name) for checkpoint in self.all(stage))
 
+  @sharing.by_first
   def all(self, stage: str = "*") -> list[Checkpoint]:
     """Returns the checkpoints of one stage or of all, sound or not."""
-    paths = sorted(self._folder.glob(f"{stage}/*"))
-    return [Checkpoint(path) for path in paths if path.name.isdecimal() and path.is_dir()]
+    if self._in_bucket:
+      paths = [sums.parent for sums in self._folder.glob(f"{stage}/*/{SUMS}")]
+    else:
+      paths = [path for path in self._folder.glob(f"{stage}/*") if path.is_dir()]
+    return [Checkpoint(path) for path in sorted(paths) if path.name.isdecimal()]
 
   def newest(self, among: Sequence[Checkpoint], tree: str = "") -> Checkpoint:
     """Returns the newest in which `tree`, or else everything, is sound. Warns of any after it."""
@@ -95,18 +128,14 @@ class CheckpointStore:
     """Returns the newest sound checkpoint, and frees the names of the damaged ones after it."""
     sound, damaged = self._search(self.all(stage))
     for path in damaged:
-      with files.writing(path):
-        kept = path.rename(files.unused(path.parent, f"{path.name}.damaged-{{}}"))
-      logging.warning("The damaged checkpoint is kept as %s.", kept)
+      self._set_aside(path)
     self._sound = sound
     return sound
 
   def clear_unfinished(self) -> None:
     """Removes what an interrupted save or pruning left."""
     _WRITER.submit(int).result()  # In a notebook, an interrupted run may still be writing.
-    for pattern in ("*/[0-9]*.partial", "*/[0-9]*.deleted"):
-      for path in self._folder.glob(pattern):
-        shutil.rmtree(path, ignore_errors=True)
+    sharing.first(self._remove_unfinished)
 
   def save(
     self,
@@ -114,7 +143,8 @@ class CheckpointStore:
     trees: Mapping[str, PyTree],
     record: Mapping[str, Any],
     keep: int,
-    logs: Sequence[Path] = (),
+    sync_logs: Callable[[], object] = lambda: None,
+    attachments: Mapping[str, bytes] = {},
   ) -> Future[None]:
     """Starts to write a checkpoint. Until that ends, the arrays must not be donated.
 
@@ -123,29 +153,67 @@ class CheckpointStore:
       trees: The arrays, by name.
       record: JSON values, with the `step`, and under `best` the `step` that is never pruned.
       keep: How many of the stage's newest checkpoints are left, once this one is on the disk.
-      logs: Files that must reach the disk first.
+      sync_logs: Makes the logs durable, which must come first. The first host calls it.
+      attachments: Other files to keep in it, by name. The first host's are written.
     """
     from rl_lm.checkpoints import arrays
 
     path = self._folder / stage / str(record["step"])
 
+    @sharing.by_first
+    def write_others(folder: Path) -> None:
+      for name, content in attachments.items():
+        files.write_bytes(folder / _ATTACHMENTS / name, content)
+      files.write_bytes(folder / _RECORD, json.dumps({"format": FORMAT_VERSION, **record}).encode())
+
     def write() -> None:
-      with files.new_folder(path) as folder:
-        files.sync(*logs)
+      new = contextlib.nullcontext(path) if self._in_bucket else files.new_folder(path)
+      with files.writing(path), sharing.held_by_first(new) as folder:
+        sharing.first(sync_logs)
         arrays.save(folder / "arrays", trees)
-        (folder / _RECORD).write_text(json.dumps({"format": FORMAT_VERSION, **record}))
-        files.write_checksums(folder)
+        write_others(folder)
+        write_checksums(folder)
       self.prune(stage, keep, record["best"]["step"])
 
     return _WRITER.submit(write)
 
+  @sharing.by_first
   def prune(self, stage: str, keep: int, best: int | None) -> None:
     """Deletes all but the stage's newest `keep` checkpoints and that of step `best`."""
     folder = self._folder / stage
     with files.writing(folder):
       for old in set(self.steps(stage)[:-keep]) - {best}:
-        # Renamed first, so that a kill cannot leave half a checkpoint under a step's name.
-        shutil.rmtree((folder / str(old)).rename(folder / f"{old}.deleted"))
+        self._delete(folder / str(old))
+
+  def _delete(self, path: Path) -> None:
+    """First makes it cease to count, so that a kill cannot leave half a checkpoint."""
+    if self._in_bucket:
+      bucket.remove(path / SUMS)
+      bucket.remove(path)
+    else:
+      shutil.rmtree(path.rename(path.with_name(f"{path.name}.deleted")))
+
+  @sharing.by_first
+  def _set_aside(self, path: Path) -> None:
+    with files.writing(path):
+      kept = files.unused(path.parent, f"{path.name}.damaged-{{}}")
+      if self._in_bucket:
+        bucket.copy(path, kept)
+        self._delete(path)
+      else:
+        path.rename(kept)
+    logging.warning("The damaged checkpoint is kept as %s.", kept)
+
+  def _remove_unfinished(self) -> None:
+    if self._in_bucket:
+      with files.writing(self._folder):
+        for path in {*self._folder.glob("*/*")} - {checkpoint.path for checkpoint in self.all()}:
+          if path.name.isdecimal():
+            bucket.remove(path)
+      return
+    for pattern in ("*/[0-9]*.partial", "*/[0-9]*.deleted"):
+      for path in self._folder.glob(pattern):
+        shutil.rmtree(path, ignore_errors=True)
 
   def _search(self, among: Sequence[Checkpoint], tree: str = "") -> tuple[Checkpoint, list[Path]]:
     def age(checkpoint: Checkpoint) -> tuple[float, int]:
@@ -156,7 +224,7 @@ class CheckpointStore:
       if checkpoint != self._sound and (damage := checkpoint.damage(tree)):
         damaged[checkpoint.path] = f"The checkpoint {checkpoint.path} is damaged: {damage}."
         continue
-      for report in damaged.values():
+      for report in damaged.values() if hosts.is_first() else ():
         logging.warning("%s Falling back to %s.", report, checkpoint.name)
       return checkpoint, list(damaged)
     raise UserError(

@@ -9,6 +9,7 @@ from typing import Any
 from absl import logging
 from ml_collections import ConfigDict
 
+from rl_lm import hosts
 from rl_lm.checkpoints import files
 from rl_lm.checkpoints.export import export_model
 from rl_lm.checkpoints.guards import check_inputs_are_safe
@@ -27,7 +28,7 @@ def evaluate(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> d
   if not config.data.eval:
     raise UserError("There is nothing to evaluate on. Pass --config.data.eval=FILE.")
   reward = resolve.reward_of(config)
-  if trained and (own := trained.inputs["the reward"]) != reward.name:
+  if trained and (own := trained.inputs["the reward"]) != reward.name and hosts.is_first():
     logging.warning("The run was trained on the reward %s, but reward.name is another.", own)
   environment = resolve.seam_of("rollout.environment", config.rollout.environment)
   sets = datasets.read_sets(config, config.data.eval, "test", reward.needs_answer)
@@ -36,10 +37,11 @@ def evaluate(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> d
   sets = {name: datasets.fitting(name, found, encode, limit) for name, found in sets.items()}
   evaluator = resolve.evaluator_of(config, sets, encode, reward, environment)
   assert evaluator is not None
-  print(f"Evaluating {load_policy(config, trained, run)} with the reward {reward.name}.")
+  _say(f"Evaluating {load_policy(config, trained, run)} with the reward {reward.name}.")
   results = {"after": evaluator.evaluate(run, files.unused(workdir.evaluations, "eval-{}.json"))}
   workdir.write_results(results)
-  print_results(results)
+  if hosts.is_first():
+    print_results(results)
   return results
 
 
@@ -61,7 +63,7 @@ def sample(config: ConfigDict, trained: Trained | None, prompts: Sequence[str] =
   readable = sys.stdout.encoding.lower() == "utf-8"
   for episode in itertools.chain.from_iterable(collect(examples, run)):
     line = {"prompt": episode.example.prompt, "completion": episode.text}
-    print(json.dumps({**line, "truncated": episode.truncated}, ensure_ascii=not readable))
+    _say(json.dumps({**line, "truncated": episode.truncated}, ensure_ascii=not readable))
 
 
 def export(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> None:
@@ -72,4 +74,9 @@ def export(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> Non
   card, run, _ = models.open_model(config, trained.workdir if trained else None)
   source = load_policy(config, trained, run)
   export_model(workdir, card, run.params["policy"], config.export.dtype, source)
-  print(f"{source} is exported to {workdir.hf}")
+  _say(f"{source} is exported to {workdir.hf}")
+
+
+def _say(line: str) -> None:
+  if hosts.is_first():
+    print(line)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
+from rl_lm import hosts
 from rl_lm.checkpoints.lock import locked
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import inspect_model
@@ -27,7 +28,9 @@ def run_mode(
   elif mode == "train":
     train(config, workdir.path)
   elif mode == "report":
-    print(write_report(workdir.path))
+    report = write_report(workdir.path)
+    if hosts.is_first():
+      print(report)
   else:
     with locked(workdir.path):
       command = inspect_model.evaluate if mode == "eval" else inspect_model.export

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from ml_collections import ConfigDict
 
+from rl_lm.checkpoints.files import exists
 from rl_lm.checkpoints.store import Checkpoint
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import models
@@ -38,7 +39,7 @@ def find_trained(
     identity = workdir.read_identity()
     if not named or config.model.name == identity["config"]["model"]["name"]:
       return Trained(workdir, _checkpoint(workdir, which), identity["inputs"])
-  elif config.model.name == models.SCRATCH or (workdir and workdir.identity.exists() and not named):
+  elif config.model.name == models.SCRATCH or (workdir and exists(workdir.identity) and not named):
     raise UserError(
       f"{workdir.path if workdir else 'The command'} has no checkpoint. Pass the --workdir of a "
       "trained run, or --config.model.name=HUB_ID_OR_FOLDER."

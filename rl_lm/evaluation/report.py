@@ -2,6 +2,7 @@
 
 import collections
 import html
+import io
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from rl_lm.checkpoints import bucket
 from rl_lm.checkpoints.files import read_json, write_bytes
+from rl_lm.checkpoints.sharing import by_first
 from rl_lm.errors import UserError
 
 _SAMPLES = 36
@@ -27,12 +30,13 @@ polyline {fill: none; stroke: #1a66b3; stroke-width: 1.5; stroke-linecap: round}
 """
 
 
+@by_first
 def write_report(workdir: Path) -> Path:
   """Writes `report.html` from whichever of the run's logs exist, and returns its path."""
-  workdir = Path(workdir)
+  workdir = bucket.as_path(workdir)
   if not workdir.is_dir():
     raise UserError(f"{workdir} is not a folder. Give the --workdir of a run.")
-  title = _text(workdir.resolve().name)
+  title = _text(workdir.name if bucket.holds(workdir) else workdir.resolve().name)
   path = workdir / "report.html"
   if path.exists() and not path.read_bytes().startswith(_HEAD.encode()):
     raise UserError(f"The report would overwrite {path}, which is not rl_lm's. Move it.")
@@ -52,7 +56,8 @@ def write_report(workdir: Path) -> Path:
 def _records(path: Path, last: int | None = None) -> Iterator[dict[str, Any]]:
   if not path.exists():
     return
-  with path.open("rb") as file:
+  with path.open("rb") as raw:
+    file = io.BufferedReader(raw, 2**20)  # A bucket's own files are slow to read by line.
     for line in collections.deque(file, last) if last else file:
       try:
         yield json.loads(line)

@@ -9,7 +9,8 @@ import numpy as np
 from absl import logging
 from ml_collections import ConfigDict
 
-from rl_lm.checkpoints import files
+from rl_lm import hosts
+from rl_lm.checkpoints import files, sharing
 from rl_lm.errors import UserError
 from rl_lm.evaluation.statistics import paired_gain, summarize
 from rl_lm.rollout.collector import GroupCollector
@@ -35,7 +36,8 @@ class Evaluator:
       if report := describe_failures(groups):
         if all(episode.score.total is None for group in groups for episode in group):
           raise UserError(f"On the set {name!r}, {report}\nMend the reward, and run this again.")
-        logging.warning("On the set %r, %s", name, report)
+        if hosts.is_first():
+          logging.warning("On the set %r, %s", name, report)
       summaries[name] = summarize(
         groups,
         error_penalty=self.config.reward.error_penalty,
@@ -48,6 +50,7 @@ class Evaluator:
     files.write_json(path, {"summary": summary, "samples": samples})
     return summary
 
+  @sharing.by_first
   def compare(self, before: Path, after: Path) -> dict[str, Any]:
     """Returns the contents of `eval.json` from two saved evaluations."""
     saved = [files.read_json(path) for path in (before, after)]
@@ -75,7 +78,8 @@ class Validation:
       summary = self.evaluator.evaluate(run, self.folder / f"validation-{run.step}.json")
     except UserError as error:
       # Raising would lose this step. If the reward is dead, the next one stops the run, saved.
-      logging.warning("Step %d has no validation. %s", run.step, error)
+      if hosts.is_first():
+        logging.warning("Step %d has no validation. %s", run.step, error)
       return None
     return {
       f"eval/{name}/{key}": value
@@ -85,6 +89,7 @@ class Validation:
     }
 
 
+@sharing.by_first
 def forget_evaluations(folder: Path, after: int) -> None:
   """Clears the way for the steps that run again. A finished run's results only change name."""
   with files.writing(folder):

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+EVENT_FILES = "events.out.tfevents.*.rl_lm"
 _HEADER, _CHECKSUM = 12, 4
 
 
@@ -19,7 +20,7 @@ class EventLog:
   def __init__(self, folder: Path, step: int) -> None:
     self._folder = folder
     self._path: Path | None = None
-    for path in folder.glob("events.out.tfevents.*.rl_lm"):
+    for path in folder.glob(EVENT_FILES):
       kept = max((end for e, end in read_events(path) if 0 < e.step <= step), default=0)
       if not kept:
         path.unlink()

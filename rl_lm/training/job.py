@@ -8,8 +8,9 @@ import optax
 from absl import logging
 from ml_collections import ConfigDict
 
+from rl_lm import hosts
 from rl_lm.checkpoints.export import export_model
-from rl_lm.checkpoints.files import read_json
+from rl_lm.checkpoints.files import exists, read_json
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.model.card import ModelCard
 from rl_lm.rollout.prompts import PromptEncoder
@@ -60,12 +61,13 @@ class Job:
     if not self.test:
       return {}
     before, after = (workdir.evaluations / f"test-{step}.json" for step in (0, run.step))
-    if not after.exists():
+    if not exists(after):
       self.test.evaluate(run, after)
-    if before.exists():
+    if exists(before):
       results = self.test.compare(before, after)
     else:
-      logging.warning("%s is gone, so the results have no `before`.", before)
+      if hosts.is_first():
+        logging.warning("%s is gone, so the results have no `before`.", before)
       results = {"after": read_json(after)["summary"]}
     workdir.write_results(results)
     return results

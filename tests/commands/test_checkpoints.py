@@ -12,7 +12,7 @@ import safetensors.numpy
 
 import rl_lm
 from benchmarks import kills
-from rl_lm.checkpoints.files import write_checksums
+from rl_lm.checkpoints.checksums import write_checksums
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import models
 from rl_lm.main import main
