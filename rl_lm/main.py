@@ -15,12 +15,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
 
 from absl import flags, logging
 from ml_collections import ConfigDict, config_flags
 
 from rl_lm import signals
+from rl_lm.checkpoints import bucket
 from rl_lm.config import check_config, flatten, load_config, shipped_configs, unknown_key
 from rl_lm.errors import RunError, UserError, suggest
 
@@ -43,10 +43,10 @@ def _parse(argv: Sequence[str]) -> tuple[flags.FlagValues, ConfigDict, bool]:
   if values.help:
     print(__doc__, values.get_help(include_special_flags=False).partition(":\n")[2], sep="\n")
     sys.exit(0)
-  saved = Path(values.workdir or "").expanduser() / "config.json"
+  saved = bucket.as_path(values.workdir or "") / "config.json"
   is_run = values.workdir and (saved.parent / "checkpoints" / "run.json").exists()
   inherits = is_run and not values.config and values.mode != "train"
-  config = load_config(saved if inherits else values.config or "quickstart")
+  config = load_config(bucket.local_copy(saved if inherits else values.config or "quickstart"))
   _check_names(rest, values, config)
   if not values.workdir and values.mode not in ("sample", "plan"):
     raise UserError("No workdir is named. Pass --workdir=DIR; --help shows the other flags.")
@@ -81,7 +81,9 @@ def _define_flags() -> flags.FlagValues:
     "and other modes to the workdir's own config.",
     flag_values=values,
   )
-  flags.DEFINE_string("workdir", None, "The run's folder.", flag_values=values)
+  flags.DEFINE_string(
+    "workdir", None, "The run's folder, or gs://BUCKET/FOLDER.", flag_values=values
+  )
   flags.DEFINE_enum("mode", "train", _MODES, "What to do.", flag_values=values)
   flags.DEFINE_multi_string("prompt", [], "A prompt for --mode=sample.", flag_values=values)
   flags.DEFINE_string(

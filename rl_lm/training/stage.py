@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-import jax
 from absl import logging
 from ml_collections import ConfigDict
 
@@ -117,7 +116,7 @@ class Stage:
       self._at_rest = False
       with contextlib.ExitStack() as stack:
         if step == self._config.log.profile_step:
-          stack.enter_context(jax.profiler.trace(self._workdir.tensorboard / self.name))
+          stack.enter_context(self._workdir.profile(self.name))
         yield step
       self._finish(step)
       self._bar.update()
@@ -138,12 +137,7 @@ class Stage:
     self._saved, keep = self._record["step"], self._config.checkpoint.keep
     trees, attachments = self._pipeline.in_flight() if self._pipeline else ({}, {})
     self._write = self._workdir.store.save(
-      self.name,
-      self._state.trees() | trees,
-      self._record,
-      keep,
-      self._logs.paths,
-      *[attachments] * bool(attachments),
+      self.name, self._state.trees() | trees, self._record, keep, self._logs.sync, attachments
     )
 
   def _wait(self) -> None:
