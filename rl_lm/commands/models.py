@@ -26,7 +26,7 @@ def open_model(config: ConfigDict, trained: Workdir | None) -> tuple[ModelCard, 
   """Returns all of the model but its weights. It is the `trained` workdir's, or `model.name`."""
   model, rollout = config.model, config.rollout
   _keep_compiled_programs()
-  mesh, _ = make_meshes(config.mesh)
+  mesh, sampler_mesh = make_meshes(config.mesh)
   if trained:
     card = ModelCard.load(trained.model_card)
   elif model.name == SCRATCH:
@@ -48,6 +48,8 @@ def open_model(config: ConfigDict, trained: Workdir | None) -> tuple[ModelCard, 
     temperature=rollout.temperature,
     row_tokens=config.rl.microbatch_tokens,
     max_rows=rollout.max_rows,
+    sampler_mesh=sampler_mesh,
+    sampler_dtype=DTYPES[rollout.dtype or model.dtype],
   )
   data = config.data
   return card, run, PromptEncoder(card.tokenizer, data.chat, data.system_prompt, data.instruction)
