@@ -1,5 +1,6 @@
 """Small models and episodes for the tests."""
 
+import dataclasses
 import functools
 import importlib
 import os
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from rl_lm.mesh import make_mesh
+from rl_lm.model import lora
 from rl_lm.model.architecture import read_architecture
 from rl_lm.model.attention import plain_attention
 from rl_lm.model.card import ModelCard
@@ -17,10 +19,20 @@ from rl_lm.model.decoder import Decoder
 from rl_lm.training.run import Run
 from rl_lm.types import Episode, Example, Layout, Score
 
+# With these keys, `tiny_decoder` is a mixture of experts.
+EXPERTS = {
+  "model_type": "qwen3_moe",
+  "architectures": ["Qwen3MoeForCausalLM"],
+  "num_experts": 8,
+  "num_experts_per_tok": 2,
+  "moe_intermediate_size": 24,
+  "norm_topk_prob": True,
+}
 
-def oracle():
-  """Returns PyTorch. A user without it skips the test; CI may not."""
-  return importlib.import_module("torch") if os.environ.get("CI") else pytest.importorskip("torch")
+
+def oracle(name="torch"):
+  """Returns PyTorch, or another library to compare with. A user without it skips; CI may not."""
+  return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
 
 
 @functools.cache
@@ -28,18 +40,22 @@ def tiny_card():
   return ModelCard.from_scratch(layers=2, width=32, heads=4)
 
 
-def tiny_decoder(dtype=jnp.float32, remat=False, **config):
+def tiny_decoder(dtype=jnp.float32, remat=False, lora_rank=0, **config):
   arch = read_architecture({**tiny_card().config, "num_key_value_heads": 2, **config})
-  return Decoder(arch, dtype, remat)
+  adapters = lora.choose_lora(arch.projections, lora_rank, 2.0 * lora_rank, ())
+  return Decoder(dataclasses.replace(arch, lora=adapters), dtype, remat)
 
 
 def random_params(decoder, seed=0):
-  """Weights in which no norm is 1 and no bias 0, so that a mix-up shows."""
-  random = np.random.default_rng(seed)
-  return jax.tree.map_with_path(
+  """Weights in which no norm is 1, and no bias or adapter 0, so that a mix-up shows."""
+  random, adapters = np.random.default_rng(seed), decoder.arch.lora
+  params = jax.tree.map_with_path(
     lambda path, leaf: np.float32(random.normal(path[-1].key == "scale", 0.15, leaf.shape)),
     decoder.abstract_params(),
   )
+  for name in adapters.targets:
+    params["layers"][name]["scale"][:] = adapters.alpha / adapters.rank
+  return params
 
 
 def tiny_run(decoder=None, mesh=(1, 1, 1), **options):

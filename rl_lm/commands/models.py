@@ -10,6 +10,8 @@ from ml_collections import ConfigDict
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.errors import UserError
 from rl_lm.mesh import make_meshes
+from rl_lm.model import lora
+from rl_lm.model.architecture import Architecture
 from rl_lm.model.card import ModelCard
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.tokenizer import Tokenizer
@@ -24,24 +26,17 @@ SCRATCH = "scratch"
 
 def open_model(config: ConfigDict, trained: Workdir | None) -> tuple[ModelCard, Run, PromptEncoder]:
   """Returns all of the model but its weights. It is the `trained` workdir's, or `model.name`."""
-  model, rollout = config.model, config.rollout
+  rollout = config.rollout
   _keep_compiled_programs()
   mesh, sampler_mesh = make_meshes(config.mesh)
-  if trained:
-    card = ModelCard.load(trained.model_card)
-  elif model.name == SCRATCH:
-    card = ModelCard.from_scratch(**model.scratch)
-  elif model.name:
-    card = ModelCard.load(model.name)
-  else:
-    raise UserError("No model is named. Pass --config.model.name=HUB_ID_OR_FOLDER.")
+  card = open_card(config, trained)
   if rollout.max_new_tokens >= card.arch.context_length:
     raise UserError(
       f"rollout.max_new_tokens ({rollout.max_new_tokens}) leaves no room for a prompt in the "
       f"model's context of {card.arch.context_length} tokens. Lower it."
     )
   run = Run(
-    Decoder(card.arch, DTYPES[model.dtype], model.remat),
+    learner_decoder(config, card.arch),
     card.tokenizer,
     mesh,
     seed=config.seed,
@@ -49,10 +44,37 @@ def open_model(config: ConfigDict, trained: Workdir | None) -> tuple[ModelCard, 
     row_tokens=config.rl.microbatch_tokens,
     max_rows=rollout.max_rows,
     sampler_mesh=sampler_mesh,
-    sampler_dtype=DTYPES[rollout.dtype or model.dtype],
+    sampler_dtype=sampler_decoder(config, card.arch).dtype,
   )
   data = config.data
   return card, run, PromptEncoder(card.tokenizer, data.chat, data.system_prompt, data.instruction)
+
+
+def open_card(config: ConfigDict, trained: Workdir | None = None) -> ModelCard:
+  """Returns the model's description. A checkpoint has its own run's adapters, or none."""
+  model = config.model
+  if trained:
+    card, model = ModelCard.load(trained.model_card), trained.read_identity()["config"]["model"]
+  elif model.name == SCRATCH:
+    card = ModelCard.from_scratch(**model.scratch)
+  elif model.name:
+    card = ModelCard.load(model.name)
+  else:
+    raise UserError("No model is named. Pass --config.model.name=HUB_ID_OR_FOLDER.")
+  if "lora" not in model:
+    return card
+  return card.with_lora(**model["lora"], base=None if model["name"] == SCRATCH else model["name"])
+
+
+def learner_decoder(config: ConfigDict, arch: Architecture) -> Decoder:
+  """Returns the decoder that scores and trains."""
+  return Decoder(arch, DTYPES[config.model.dtype], config.model.remat)
+
+
+def sampler_decoder(config: ConfigDict, arch: Architecture) -> Decoder:
+  """Returns the decoder that samples, which may compute in another type."""
+  dtype = config.rollout.dtype or config.model.dtype
+  return learner_decoder(config, arch).clone(dtype=DTYPES[dtype])
 
 
 def prompt_limit(config: ConfigDict, card: ModelCard) -> int:
@@ -62,11 +84,19 @@ def prompt_limit(config: ConfigDict, card: ModelCard) -> int:
 
 
 def initial_params(config: ConfigDict, run: Run) -> PyTree:
-  """Returns the weights of `model.name`, on the mesh."""
-  if config.model.name != SCRATCH:
-    return load_weights(config.model.name, run.abstract_params)
+  """Returns the weights of `model.name`, with new adapters if it has any, on the mesh."""
   shardings = jax.tree.map(lambda leaf: leaf.sharding, run.abstract_params)
-  return jax.jit(run.decoder.random_params, out_shardings=shardings)(jax.random.key(config.seed))
+  key = jax.random.key(config.seed)
+  if config.model.name == SCRATCH:
+    return jax.jit(run.decoder.random_params, out_shardings=shardings)(key)
+  base = load_weights(config.model.name, lora.detach(run.abstract_params)[1])
+  if not run.decoder.arch.lora.rank:
+    return base
+
+  def adapters(key: jax.Array) -> PyTree:  # The compiler drops the rest of the random model.
+    return lora.detach(run.decoder.random_params(key))[0]
+
+  return lora.join(jax.jit(adapters, out_shardings=lora.detach(shardings)[0])(key), base)
 
 
 def training_sampling(config: ConfigDict, tokenizer: Tokenizer) -> SamplingParams:

@@ -5,27 +5,40 @@ from collections.abc import Mapping
 from typing import Any
 
 from rl_lm.errors import UserError
+from rl_lm.model.lora import Lora
 from rl_lm.model.rope import Rope, read_rope
 
 NO_WINDOW = 2**30
+
+ATTENTION_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 _CLASSES = {
   "llama": "LlamaForCausalLM",
   "mistral": "MistralForCausalLM",
   "qwen2": "Qwen2ForCausalLM",
   "qwen3": "Qwen3ForCausalLM",
+  "qwen3_moe": "Qwen3MoeForCausalLM",
 }
 _SIZES = (
   *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
   *("num_attention_heads", "max_position_embeddings"),
 )
 _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "sliding_window")
-_MOST_LAYERS, _WIDEST_HEAD = 4096, 2**16
+_MOST_LAYERS, _MOST_EXPERTS, _WIDEST_HEAD = 4096, 4096, 2**16
 
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-  """What the decoder needs to know. `windows` holds how far back each layer attends."""
+  """What the decoder needs to know.
+
+  Attributes:
+    mlp_width: The hidden units of the MLP, or of each expert.
+    windows: How far back each layer attends.
+    experts: How many MLPs each layer's router chooses from, or 0 for a dense model.
+    active_experts: How many it chooses for a token.
+    norm_routing: Whether their weights are scaled to add up to 1.
+  """
 
   vocab_size: int
   width: int
@@ -43,6 +56,15 @@ class Architecture:
   qkv_bias: bool
   output_bias: bool
   mlp_bias: bool
+  experts: int = 0
+  active_experts: int = 0
+  norm_routing: bool = False
+  lora: Lora = dataclasses.field(default_factory=Lora)
+
+  @property
+  def projections(self) -> tuple[str, ...]:
+    """The products in a layer that every token goes through."""
+    return ATTENTION_PROJECTIONS + (() if self.experts else MLP_PROJECTIONS)
 
 
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
@@ -50,7 +72,8 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
   try:
     family = _supported_family(config)
     _check_sizes(config)
-    return _architecture(config, family)
+    arch = _architecture(config, family)
+    return _with_experts(arch, config) if family == "qwen3_moe" else arch
   except UserError:
     raise
   except KeyError as error:
@@ -61,9 +84,13 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
 
 def _check_sizes(config: Mapping[str, Any]) -> None:
   for key in (*_SIZES, *filter(config.get, _OPTIONAL_SIZES)):
-    most = _MOST_LAYERS if key == "num_hidden_layers" else NO_WINDOW
-    if type(config[key]) is not int or not 1 <= config[key] <= most:
-      raise ValueError(f"{key} is {config[key]!r}, not a whole number from 1 to {most}")
+    _size(config, key, _MOST_LAYERS if key == "num_hidden_layers" else NO_WINDOW)
+
+
+def _size(config: Mapping[str, Any], key: str, most: int = NO_WINDOW) -> int:
+  if type(config[key]) is not int or not 1 <= config[key] <= most:
+    raise ValueError(f"{key} is {config[key]!r}, not a whole number from 1 to {most}")
+  return config[key]
 
 
 def _architecture(config: Mapping[str, Any], family: str) -> Architecture:
@@ -77,7 +104,7 @@ def _architecture(config: Mapping[str, Any], family: str) -> Architecture:
     raise ValueError(f"head_dim is {head_dim}, not an even number from 2 to {_WIDEST_HEAD}")
   if not 0 <= norm_eps < 1:
     raise ValueError(f"rms_norm_eps is {norm_eps}")
-  attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
+  attention_bias = family in ("llama", "qwen3", "qwen3_moe") and bool(config.get("attention_bias"))
   return Architecture(
     vocab_size=config["vocab_size"],
     width=width,
@@ -91,10 +118,29 @@ def _architecture(config: Mapping[str, Any], family: str) -> Architecture:
     rope=read_rope(config, head_dim),
     windows=_windows(config, family),
     tied_head=bool(config.get("tie_word_embeddings")),
-    qk_norm=family == "qwen3",
+    qk_norm=family in ("qwen3", "qwen3_moe"),
     qkv_bias=attention_bias or family == "qwen2",
     output_bias=attention_bias,
     mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
+  )
+
+
+def _with_experts(arch: Architecture, config: Mapping[str, Any]) -> Architecture:
+  for key, uniform in (("mlp_only_layers", []), ("decoder_sparse_step", 1)):
+    if config.get(key) not in (None, uniform):
+      raise UserError(
+        f"The model's {key} is {config[key]!r}, so it mixes dense layers with expert ones, which "
+        "is not supported. Choose a model that has experts in every layer."
+      )
+  # transformers 5 writes the second name.
+  key = "num_local_experts" if "num_local_experts" in config else "num_experts"
+  experts = _size(config, key, _MOST_EXPERTS)
+  return dataclasses.replace(
+    arch,
+    mlp_width=_size(config, "moe_intermediate_size"),
+    experts=experts,
+    active_experts=_size(config, "num_experts_per_tok", experts),
+    norm_routing=bool(config.get("norm_topk_prob")),
   )
 
 
@@ -116,7 +162,7 @@ def _supported_family(config: Mapping[str, Any]) -> str:
 def _windows(config: Mapping[str, Any], family: str) -> tuple[int, ...]:
   layers = range(config["num_hidden_layers"])
   window = config.get("sliding_window", 4096) or NO_WINDOW
-  if family == "mistral":
+  if family == "mistral" or (family == "qwen3_moe" and config.get("use_sliding_window")):
     return tuple(window for _ in layers)
   if family == "llama" or not config.get("use_sliding_window"):
     return tuple(NO_WINDOW for _ in layers)

@@ -6,10 +6,13 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from rl_lm.model.architecture import Architecture
-from rl_lm.model.products import KEPT, precision_of, project_few
+from rl_lm.model.architecture import ATTENTION_PROJECTIONS, MLP_PROJECTIONS, Architecture
+from rl_lm.model.experts import Experts, Router
+from rl_lm.model.lora import Lora, initial_a
+from rl_lm.model.products import KEPT, contract, precision_of, project_few
 from rl_lm.types import PyTree
 
 
@@ -17,9 +20,10 @@ def with_unstacked_kernels(params: PyTree) -> PyTree:
   """Adds each layer's kernels apart and transposed, which the decoder then multiplies by.
 
   For a few rows on a CPU, cutting a kernel out of its stack and rearranging it costs more than the
-  product. The result has no gradient.
+  product. The result has no gradient. Adapters are not merged in, as bfloat16 would lose them.
   """
-  kernels = {name: part["kernel"] for name, part in params["layers"].items() if "kernel" in part}
+  layers, names = params["layers"], ATTENTION_PROJECTIONS + MLP_PROJECTIONS
+  kernels = {name: layers[name]["kernel"] for name in names if name in layers}
   apart = {name: [_transposed(k, i) for i in range(len(k))] for name, k in kernels.items()}
   return {**params, "unstacked": apart}
 
@@ -33,8 +37,33 @@ def _project_by_layer(number: jax.Array, matrices: Sequence[jax.Array], x: jax.A
   return jax.lax.switch(number, [functools.partial(project_few, m) for m in matrices], x)
 
 
+class _Adapted(nn.Module):
+  """A projection with an adapter. The two are added in float32, where a small one still counts."""
+
+  width: int
+  bias: bool
+  dtype: Any
+  lora: Lora
+
+  @nn.compact
+  def __call__(self, x: jax.Array, unstacked: Callable[..., jax.Array] | None) -> jax.Array:
+    inputs, rank, zeros = x.shape[-1], self.lora.rank, nn.initializers.zeros
+
+    def times(h: jax.Array, matrix: jax.Array) -> jax.Array:
+      return contract("ni,io->no", h, matrix.astype(self.dtype))
+
+    # Declared as in `nn.Dense`, so that a seed gives the same base with adapters and without.
+    kernel = self.param("kernel", nn.initializers.lecun_normal(), (inputs, self.width))
+    bias = self.param("bias", zeros, (self.width,)).astype(self.dtype) if self.bias else 0
+    a = self.param("lora_a", initial_a, (inputs, rank))
+    b = self.param("lora_b", zeros, (rank, self.width))
+    scale = self.param("scale", lambda _: jnp.float32(self.lora.alpha / rank))
+    base = unstacked(x) if unstacked else times(x, kernel)
+    return (base + bias + times(scale * times(x, a), b)).astype(self.dtype)
+
+
 class Block(nn.Module):
-  """Attention and a gated MLP. Submodules are named as in Hugging Face checkpoints."""
+  """Attention, then a gated MLP or experts. Submodules are named as in Hugging Face checkpoints."""
 
   arch: Architecture
   dtype: Any
@@ -47,9 +76,14 @@ class Block(nn.Module):
 
     def dense(name: str, h: jax.Array, width: int, bias: bool) -> jax.Array:
       matrices: Sequence[jax.Array] = self.get_variable("unstacked", name, ())
+      unstacked = functools.partial(
+        _project_by_layer, self.get_variable("layer", "number"), matrices
+      )
+      if name in arch.lora.targets:
+        adapted = _Adapted(width, bias, self.dtype, arch.lora, name=name)
+        return checkpoint_name(adapted(h, unstacked if matrices else None), KEPT)
       if matrices:
-        out = _project_by_layer(self.get_variable("layer", "number"), matrices, h)
-        return (out + self.get_variable("params", name).get("bias", 0)).astype(self.dtype)
+        return (unstacked(h) + self.get_variable("params", name).get("bias", 0)).astype(self.dtype)
       module = nn.Dense(width, bias, self.dtype, precision=precision_of(self.dtype), name=name)
       return checkpoint_name(module(h), KEPT)
 
@@ -66,6 +100,9 @@ class Block(nn.Module):
     x += dense("o_proj", h.reshape(len(x), -1), arch.width, arch.output_bias)
 
     h = norm(name="post_attention_layernorm")(x)
+    if arch.experts:
+      weights, chosen = Router(arch, self.dtype, name="router")(h)
+      return x + Experts(arch, self.dtype, name="experts")(h, weights, chosen), cache
     gate = dense("gate_proj", h, arch.mlp_width, arch.mlp_bias)
     up = dense("up_proj", h, arch.mlp_width, arch.mlp_bias)
     return x + dense("down_proj", nn.silu(gate) * up, arch.width, arch.mlp_bias), cache

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from absl import logging
 from rl_lm.errors import UserError
 from rl_lm.model.architecture import Architecture, read_architecture
 from rl_lm.model.hub import fetch, is_file_name, read_json
+from rl_lm.model.lora import Lora, choose_lora, peft_config
 from rl_lm.model.tokenizer import Tokenizer, byte_tokenizer
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
@@ -18,16 +19,30 @@ _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
 @dataclasses.dataclass(frozen=True)
 class ModelCard:
-  """A model's `config.json`, `generation_config.json` and tokenizer."""
+  """A model's `config.json`, `generation_config.json` and tokenizer.
+
+  Attributes:
+    lora: The adapters that are added to it.
+    base: The folder or hub id that those belong on, if there is one.
+  """
 
   config: Mapping[str, Any]
   generation_config: Mapping[str, Any]
   tokenizer: Tokenizer
+  lora: Lora = dataclasses.field(default_factory=Lora)
+  base: str | None = None
 
   @property
   def arch(self) -> Architecture:
     """The decoder's dimensions."""
-    return read_architecture(self.config)
+    return dataclasses.replace(read_architecture(self.config), lora=self.lora)
+
+  def with_lora(
+    self, rank: int, alpha: float, targets: Sequence[str] = (), base: str | None = None
+  ) -> "ModelCard":
+    """Describes the model with adapters on `targets`, or on every projection. Rank 0 is none."""
+    lora = choose_lora(self.arch.projections, rank, alpha, targets)
+    return dataclasses.replace(self, lora=lora, base=base)
 
   @classmethod
   def load(cls, name: str | Path) -> "ModelCard":
@@ -35,6 +50,8 @@ class ModelCard:
     folder = fetch(name, _SMALL_FILES)
     if not (folder / "config.json").is_file():
       hint = f" For a run's result, use {folder / 'hf'}." if (folder / "hf").is_dir() else ""
+      if (folder / "adapter_config.json").is_file():
+        hint = " It is an adapter: name a model that it is merged into, such as a run's hf folder."
       raise UserError(f"{name} has no config.json, so it is not a Hugging Face model.{hint}")
     config, generation = read_json(folder / "config.json"), {}
     arch = read_architecture(config)  # Refuses an unknown one before its tokenizer fails obscurely.
@@ -79,6 +96,10 @@ class ModelCard:
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
     self.tokenizer.backend.save_pretrained(folder)
+    if self.lora.rank:
+      (folder / "adapter").mkdir(exist_ok=True)
+      adapter = json.dumps(peft_config(self.lora, self.base), indent=2)
+      (folder / "adapter" / "adapter_config.json").write_text(adapter)
 
 
 def _stop_ids(config: Mapping[str, Any]) -> list[int]:

@@ -1,142 +1,176 @@
-"""Reads and writes the decoder's weights as Hugging Face safetensors."""
+"""Reads and writes the decoder's weights as Hugging Face safetensors, never all at once."""
 
-import json
-from collections.abc import Iterator
+import collections
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
-import safetensors.numpy
 from absl import logging
+from flax.traverse_util import flatten_dict, unflatten_dict
 
+from rl_lm import hosts
 from rl_lm.errors import UserError
-from rl_lm.model.hub import fetch, is_file_name, read_json
+from rl_lm.model import lora
+from rl_lm.model.architecture import MLP_PROJECTIONS
+from rl_lm.model.tensor_files import Stored, read_headers, write_file, write_model
 from rl_lm.types import PyTree
 
 DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _OUTER_MODULES = {"embed": "model.embed_tokens", "norm": "model.norm", "lm_head": "lm_head"}
+_SUFFIXES = {"bias": "bias", "lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
-class _Stored(NamedTuple):
-  """A tensor, as the header of its file describes it."""
+class _Place(NamedTuple):
+  """Where a Hugging Face tensor lies in our tree.
 
-  file: Path
+  Attributes:
+    path: The leaf's.
+    at: Its layer and expert, as far as it has them. Tensors in a layer are transposed.
+    shape: As Hugging Face has it.
+  """
+
+  path: tuple[str, ...]
+  at: tuple[int, ...]
   shape: tuple[int, ...]
-  dtype: str
 
 
 def load_weights(name: str | Path, abstract: PyTree) -> PyTree:
-  """Loads a folder or hub id as float32, with the shapes and shardings of `abstract`."""
-  stored = _read_headers(name)
-  _check_headers(name, stored, abstract)
+  """Loads a folder or hub id as float32, with the shapes and shardings of `abstract`.
 
-  def read(tensor: str) -> np.ndarray:
-    with _open(stored[tensor].file) as file:
-      return file.get_tensor(tensor)
+  Every host calls it. Each reads only what its own devices hold, a shard of a leaf at a time.
+  """
+  loaded: dict[tuple[str, ...], jax.Array] = {}
 
-  def load(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.Array:
-    weight = np.empty(leaf.shape, np.float32)
-    for tensor, view in _tensors(path, weight):
-      view[...] = read(tensor)
-      if not np.isfinite(view).all():
-        raise UserError(f"{tensor} of {name} holds NaN or infinity. Use a sound copy of the model.")
-    return jax.block_until_ready(jax.device_put(weight, leaf.sharding))
+  def load() -> None:
+    stored = read_headers(name)
+    _check_headers(name, stored, abstract)
+    for path, leaf in flatten_dict(abstract).items():
+      where = leaf.sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+      shards = []
+      for spans, devices in _own_shards(where, leaf.shape).items():
+        shard = _read_shard(name, stored, path, spans)
+        if path[0] == "embed" and "lm_head" not in abstract:
+          _check_tied(name, stored, spans, shard)
+        shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
+        del shard  # Before the next one is read.
+      loaded[path] = jax.make_array_from_single_device_arrays(leaf.shape, where, shards)
 
-  tied = "lm_head" not in abstract
-  if tied and _HEAD in stored and not np.array_equal(read(_HEAD), read(_EMBEDDING)):
+  hosts.on_each(load)  # A bad value may lie in one host's share alone.
+  return unflatten_dict(loaded)
+
+
+def save_weights(
+  folder: Path | None, params: PyTree, dtype: str = "float32", shard_bytes: int = 4 * 2**30
+) -> None:
+  """Writes `params` into `folder`, as one file or as shards of about `shard_bytes`.
+
+  Adapters are merged into their kernels, and also written alone, in float32, into `adapter/`.
+  Every host calls it, with `folder=None` if it is to write nothing. One tensor is held at a time.
+  """
+  adapters, base = lora.detach(params)
+  places = _places(base)
+  apart = _places(lora.split(adapters)[0], prefix="base_model.model.")
+  tensors = _gather(flatten_dict(params), [*places.values(), *apart.values()])
+  try:
+    if folder is not None:
+      write_model(folder, _shapes(places), DTYPES[dtype], tensors, shard_bytes)
+      if apart:
+        write_file(folder / "adapter/adapter_model.safetensors", _shapes(apart), "float32", tensors)
+  except OSError:
+    collections.deque(tensors, maxlen=0)  # The other hosts are waiting for our share of each.
+    raise
+  collections.deque(tensors, maxlen=0)
+
+
+def _gather(
+  leaves: Mapping[tuple[str, ...], jax.Array], places: Sequence[_Place]
+) -> Iterator[np.ndarray]:
+  """Yields each tensor whole, in Hugging Face's layout."""
+  for (*module, kind), index, _ in places:
+    merges = kind == "kernel" and (*module, "lora_a") in leaves
+    kinds = (kind, "scale", *lora.ADAPTERS) if merges else (kind,)
+    tensor, *adapter = hosts.fetch([leaves[*module, name][index] for name in kinds])
+    if merges:  # On the host, so that the result does not depend on the layout.
+      scale, a, b = adapter
+      tensor = tensor + (scale * a) @ b
+    yield tensor.T if index else tensor
+
+
+def _own_shards(where: Any, shape: tuple[int, ...]) -> dict[tuple[range, ...], list[Any]]:
+  """Returns the spans of each shard on this host, with the devices that hold a copy of it."""
+  owners = collections.defaultdict(list)
+  for device, index in where.addressable_devices_indices_map(shape).items():
+    owners[tuple(range(n)[part] for n, part in zip(shape, index, strict=True))].append(device)
+  return owners
+
+
+def _read_shard(
+  name: str | Path, stored: Mapping[str, Stored], path: tuple[str, ...], spans: Sequence[range]
+) -> np.ndarray:
+  shard = np.empty([len(span) for span in spans], np.float32)
+  axes = _stacked_axes(path)
+  for local in np.ndindex(shard.shape[:axes]):
+    tensor = _name(path, [span[i] for span, i in zip(spans, local, strict=False)])
+    view, within = (shard[local].T, spans[axes:][::-1]) if axes else (shard, spans)
+    view[...] = stored[tensor].read(within)
+    if not np.isfinite(view).all():
+      raise UserError(f"{tensor} of {name} holds NaN or infinity. Use a sound copy of the model.")
+  return shard
+
+
+def _stacked_axes(path: tuple[str, ...]) -> int:
+  return ("layers" in path) + ("experts" in path)
+
+
+def _name(path: tuple[str, ...], index: Sequence[int]) -> str:
+  """Returns Hugging Face's name for the tensor at `index` of a leaf."""
+  *_, module, kind = path
+  suffix = _SUFFIXES.get(kind, "weight")
+  if not index:
+    return f"{_OUTER_MODULES[module]}.{suffix}"
+  if "experts" in path:
+    module = f"mlp.experts.{index[1]}.{module}"
+  elif module == "router":
+    module = "mlp.gate"
+  elif module in MLP_PROJECTIONS:
+    module = f"mlp.{module}"
+  elif not module.endswith("layernorm"):
+    module = f"self_attn.{module}"
+  return f"model.layers.{index[0]}.{module}.{suffix}"
+
+
+def _places(tree: PyTree, prefix: str = "") -> dict[str, _Place]:
+  """Lists a tree's tensors in the order of their names, which is how safetensors stores them."""
+  places = {}
+  for path, leaf in flatten_dict(tree).items():
+    axes = _stacked_axes(path)
+    shape = leaf.shape[axes:][::-1] if axes else leaf.shape
+    for index in np.ndindex(leaf.shape[:axes]):
+      places[prefix + _name(path, index)] = _Place(path, index, shape)
+  return dict(sorted(places.items()))
+
+
+def _shapes(places: Mapping[str, _Place]) -> dict[str, tuple[int, ...]]:
+  return {tensor: place.shape for tensor, place in places.items()}
+
+
+def _check_tied(
+  name: str | Path, stored: Mapping[str, Stored], spans: Sequence[range], embedding: np.ndarray
+) -> None:
+  if _HEAD in stored and not np.array_equal(np.float32(stored[_HEAD].read(spans)), embedding):
     raise UserError(
       f"{name} says that its head and embedding are tied, but stores a different head. "
       "Set tie_word_embeddings to false in its config.json."
     )
-  return jax.tree.map_with_path(load, abstract)
 
 
-def save_weights(
-  folder: Path, params: PyTree, dtype: str = "float32", shard_bytes: int = 4 * 2**30
-) -> None:
-  """Writes `params` into `folder`, as one file or as shards of about `shard_bytes`."""
-  leaves = jax.tree.leaves_with_path(params)
-  shards: list[list[tuple[jax.tree_util.KeyPath, jax.Array]]] = [[]]
-  itemsize = np.dtype(DTYPES[dtype]).itemsize
-  for path, leaf in leaves:
-    if shards[-1] and itemsize * (leaf.size + sum(x.size for _, x in shards[-1])) > shard_bytes:
-      shards.append([])
-    shards[-1].append((path, leaf))
-  weight_map: dict[str, str] = {}
-  for number, shard in enumerate(shards, 1):
-    file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else _SINGLE
-    tensors = {
-      tensor: np.ascontiguousarray(view, DTYPES[dtype])
-      for path, leaf in shard
-      for tensor, view in _tensors(path, np.asarray(leaf))
-    }
-    safetensors.numpy.save_file(tensors, folder / file, metadata={"format": "pt"})
-    weight_map |= dict.fromkeys(tensors, file)
-  if len(shards) > 1:
-    metadata = {"total_size": itemsize * sum(leaf.size for _, leaf in leaves)}
-    (folder / _INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}))
-
-
-def _tensors(path: jax.tree_util.KeyPath, leaf: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-  """Yields the Hugging Face tensors in one of our leaves, as names and views in their layout."""
-  *parents, module, kind = (key.key for key in path)
-  suffix = "bias" if kind == "bias" else "weight"
-  if not parents:
-    yield f"{_OUTER_MODULES[module]}.{suffix}", leaf
-    return
-  if module in ("gate_proj", "up_proj", "down_proj"):
-    module = f"mlp.{module}"
-  elif not module.endswith("layernorm"):
-    module = f"self_attn.{module}"
-  for number, layer in enumerate(leaf):
-    yield f"model.layers.{number}.{module}.{suffix}", layer.T
-
-
-def _weight_files(name: str | Path) -> list[Path]:
-  folder = fetch(name, [_SINGLE, _INDEX])
-  if (folder / _SINGLE).is_file():
-    return [folder / _SINGLE]
-  if not (folder / _INDEX).is_file():
-    raise UserError(
-      f"{name} has no {_SINGLE}. Pickled .bin weights are never loaded: save them as safetensors."
-    )
-  weight_map = read_json(folder / _INDEX).get("weight_map")
-  if not isinstance(weight_map, dict):
-    raise UserError(f"{folder / _INDEX} has no weight_map. Fetch it again.")
-  for file in weight_map.values():
-    if not (is_file_name(file) and file.endswith(".safetensors")):
-      raise UserError(
-        f"{folder / _INDEX} names {file!r}. It may name only .safetensors files in its own folder."
-      )
-  shards = sorted(set(weight_map.values()))
-  folder = fetch(name, shards)
-  return [folder / shard for shard in shards]
-
-
-def _read_headers(name: str | Path) -> dict[str, _Stored]:
-  """Opens every file, which shows whether it is whole, and reads no tensor."""
-  stored = {}
-  for path in _weight_files(name):
-    with _open(path) as file:
-      for tensor in file.keys():  # noqa: SIM118 (it is not a dict)
-        header = file.get_slice(tensor)
-        stored[tensor] = _Stored(path, tuple(header.get_shape()), header.get_dtype())
-  return stored
-
-
-def _check_headers(name: str | Path, stored: dict[str, _Stored], abstract: PyTree) -> None:
-  shapes = {
-    tensor: view.shape
-    for path, leaf in jax.tree.leaves_with_path(abstract)
-    for tensor, view in _tensors(path, np.broadcast_to(False, leaf.shape))
-  }
+def _check_headers(name: str | Path, stored: Mapping[str, Stored], abstract: PyTree) -> None:
+  shapes = _shapes(_places(abstract))
   if _HEAD in stored:
     shapes.setdefault(_HEAD, shapes[_EMBEDDING])
   for tensor, shape in shapes.items():
@@ -153,10 +187,3 @@ def _check_headers(name: str | Path, stored: dict[str, _Stored], abstract: PyTre
       "%s has %d tensors that its config.json does not call for, such as %s. They are left out.",
       *(name, len(unused), unused[0]),
     )
-
-
-def _open(path: Path) -> safetensors.safe_open:
-  try:
-    return safetensors.safe_open(path, framework="numpy")
-  except (safetensors.SafetensorError, OSError) as error:
-    raise UserError(f"{path} is missing or damaged ({error}). Fetch it again.") from None

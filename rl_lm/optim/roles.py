@@ -24,7 +24,7 @@ _CONVOLUTION = re.compile(r"conv(transpose|\dd)?(_?\d+)?")
 class Role(enum.Enum):
   """What a parameter is for."""
 
-  KERNEL = "a projection, [in, out], or a stack of them"
+  KERNEL = "a projection, [in, out], or a stack of them by layer, expert or both"
   TABLE = "an embedding or an output head"
   VECTOR = "a bias or a norm's scale, or a stack of them"
   OTHER = "a scalar, a convolution, integers, or more axes than we can read"
@@ -88,7 +88,10 @@ def _role(name: str, shapes: Mapping[str, _Shape]) -> Role:
     return Role.VECTOR
   if _TABLE.fullmatch(module) or _TABLE.fullmatch(leaf):
     return Role.TABLE
-  if len(shape) > 3 or (len(shape) == 3 and _CONVOLUTION.fullmatch(module)):
+  stacked_experts = len(shape) == 4 and "experts" in re.split(r"[/.]", name.lower())
+  if (len(shape) > 3 and not stacked_experts) or (
+    len(shape) == 3 and _CONVOLUTION.fullmatch(module)
+  ):
     return Role.OTHER
   return Role.KERNEL
 

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -7,11 +8,13 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from rl_lm import hosts
 from rl_lm.errors import UserError
 from rl_lm.model.architecture import read_architecture
 from rl_lm.model.card import ModelCard
+from rl_lm.model.tensor_files import Stored
 from rl_lm.model.weights import load_weights, save_weights
-from tests.helpers import tiny_card, tiny_decoder, tiny_run
+from tests.helpers import EXPERTS, tiny_card, tiny_decoder, tiny_run
 
 
 @pytest.mark.parametrize(
@@ -30,6 +33,10 @@ from tests.helpers import tiny_card, tiny_decoder, tiny_run
     ({"rope_theta": 0}, "rope_theta"),
     ({"hidden_act": "gelu"}, "gelu"),
     ({"quantization_config": {"bits": 4}}, "quantized"),
+    ({**EXPERTS, "mlp_only_layers": [0]}, "mlp_only_layers"),
+    ({**EXPERTS, "decoder_sparse_step": 2}, "decoder_sparse_step"),
+    ({**EXPERTS, "num_experts": 0}, "num_experts is 0"),
+    ({**EXPERTS, "num_experts_per_tok": 9}, "num_experts_per_tok is 9"),
   ],
 )
 def test_what_the_decoder_cannot_compute_is_refused_by_name(change, named):
@@ -94,3 +101,44 @@ def test_tensors_that_the_config_leaves_out_are_reported(tmp_path, caplog):
   save_weights(tmp_path, tiny_run().params["policy"])
   load_weights(tmp_path, tiny_run(tiny_decoder(num_hidden_layers=1)).abstract_params)
   assert "9 tensors that its config.json does not call for, such as model.layers.1" in caplog.text
+
+
+@pytest.mark.parametrize("config", [{}, EXPERTS], ids=["dense", "experts"])
+def test_each_shard_is_read_by_itself_and_once(tmp_path, monkeypatch, config):
+  run = tiny_run(tiny_decoder(**config), mesh=(1, 2, 2))
+  save_weights(tmp_path, run.params["policy"])
+  sizes, read = [], Stored.read
+
+  def counted(self, spans):
+    sizes.append((self.name, (part := read(self, spans)).size))
+    return part
+
+  monkeypatch.setattr(Stored, "read", counted)
+  loaded = load_weights(tmp_path, run.abstract_params)
+  jax.tree.map(np.testing.assert_array_equal, loaded, run.params["policy"])
+  for leaf, wanted in zip(*map(jax.tree.leaves, (loaded, run.abstract_params)), strict=True):
+    assert leaf.sharding == wanted.sharding
+  assert sum(size for _, size in sizes) == sum(leaf.size for leaf in jax.tree.leaves(loaded))
+  assert [size for name, size in sizes if "0.self_attn.q_proj" in name] == [32 * 32 // 4] * 4
+
+
+def test_saving_holds_a_small_part_of_the_model_at_a_time(tmp_path):
+  decoder = tiny_decoder(num_hidden_layers=24, hidden_size=128, intermediate_size=256)
+  params = tiny_run(decoder, mesh=(1, 2, 2)).params["policy"]
+  save_weights(None, params)  # Compiling takes memory too.
+  tracemalloc.start()
+  save_weights(tmp_path, params)
+  _, peak = tracemalloc.get_traced_memory()
+  tracemalloc.stop()
+  assert peak < params["layers"]["up_proj"]["kernel"].nbytes / 2
+
+
+def test_a_host_that_writes_nothing_or_fails_to_still_joins_every_gather(tmp_path, monkeypatch):
+  params, gathered, fetch = tiny_run(tiny_decoder(lora_rank=2)).params["policy"], [], hosts.fetch
+  monkeypatch.setattr(hosts, "fetch", lambda x: gathered.append([a.shape for a in x]) or fetch(x))
+  save_weights(tmp_path, params)
+  by_the_writer = gathered[:]
+  save_weights(None, params)
+  with pytest.raises(OSError):
+    save_weights(tmp_path / "model.safetensors", params)
+  assert by_the_writer and gathered == 3 * by_the_writer

@@ -31,6 +31,7 @@ SIZES = {
   "bos_token_id": None,
   "eos_token_id": 256,
 }
+MIXTURE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 FAMILIES = {
   "llama": ("llama", {"tie_word_embeddings": True}),
   "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 16}),
@@ -41,6 +42,7 @@ FAMILIES = {
     {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
   ),
   "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+  "qwen3_moe": ("qwen3_moe", {**MIXTURE, "head_dim": 16, "norm_topk_prob": True}),
 }
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 64}
 ROPES = {
@@ -52,7 +54,7 @@ ROPES = {
 IDS = np.random.default_rng(0).integers(0, 256, 60).tolist()
 
 
-def save_random_model(folder, family, shard_size="1GB", **options):
+def save_random_model(folder, family, shard_size="1GB", as_on_hub=True, **options):
   torch = oracle()
   import transformers
 
@@ -61,7 +63,7 @@ def save_random_model(folder, family, shard_size="1GB", **options):
   model = transformers.AutoModelForCausalLM.from_config(config)
   for name, weight in model.named_parameters():
     torch.nn.init.normal_(weight, float("norm" in name), 0.2)
-  model.save_pretrained(folder, max_shard_size=shard_size)
+  model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=as_on_hub)
   tiny_card().tokenizer.backend.save_pretrained(folder)
 
 
@@ -145,6 +147,23 @@ def test_a_trained_model_exports_with_the_right_head(tmp_path, tied, shard_bytes
   assert (len(files) > 1) == ("lm_head.weight" in names) == (not tied)
   assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] == tied
   jax.tree.map(np.testing.assert_array_equal, open_run(out)[1].params, run.params)
+
+
+def test_experts_load_stacked_and_export_as_the_hub_has_them(tmp_path):
+  options = {**MIXTURE, "use_sliding_window": True, "sliding_window": 9, "attention_bias": True}
+  for name in ("stacked", "hub"):
+    save_random_model(tmp_path / name, "qwen3_moe", as_on_hub=name == "hub", **options)
+  card, run = open_run(tmp_path / "stacked")
+  assert not card.arch.norm_routing
+  card.save(tmp_path / "out")
+  save_weights(tmp_path / "out", run.params["policy"])
+
+  stacked, hub, out = (tmp_path / name / "model.safetensors" for name in ("stacked", "hub", "out"))
+  assert b"experts.gate_up_proj" in stacked.read_bytes()
+  assert b"experts.5.up_proj.weight" in hub.read_bytes()
+  assert out.read_bytes() == hub.read_bytes()
+  theirs = their_logprobs(out.parent, IDS)
+  np.testing.assert_allclose(our_logprobs(run, IDS), theirs, atol=1e-4, rtol=0)
 
 
 def test_smollm2_matches():
