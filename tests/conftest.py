@@ -1,15 +1,39 @@
-"""Runs the tests on eight simulated CPU devices, with a compilation cache of their own."""
+"""Runs the tests on eight simulated CPU devices, set up to compile fast rather than to run fast.
 
+The processes that tests start inherit all of this but the device count.
+"""
+
+import gc
+import importlib.metadata
 import os
 import tempfile
+from pathlib import Path
 
-_CACHE = tempfile.TemporaryDirectory(prefix="rl_lm_tests_")
-os.environ.update(
-  JAX_PLATFORMS="cpu",
-  JAX_COMPILATION_CACHE_DIR=_CACHE.name,
-  JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
-)
+import pytest
+
+_TESTS = Path(__file__).parent
+_XLA_FLAGS = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag it has dropped.
+  _XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+
+if "PYTEST_XDIST_WORKER" not in os.environ:  # The workers inherit it too, and so share one cache.
+  _CACHE = tempfile.TemporaryDirectory(prefix="rl_lm_tests_")
+  os.environ.update(
+    JAX_PLATFORMS="cpu",
+    JAX_COMPILATION_CACHE_DIR=_CACHE.name,
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    XLA_FLAGS=_XLA_FLAGS,
+    OPENBLAS_NUM_THREADS="1",
+    PYTHONPATH=os.pathsep.join(map(str, (_TESTS / "subprocesses", _TESTS.parent))),
+  )
+gc.set_threshold(100_000)  # Imports and tracing make millions of objects, and few cycles.
 
 import jax  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture
+def real_compiler(monkeypatch):
+  """Makes the processes that a test starts compile as a user's do."""
+  monkeypatch.delenv("XLA_FLAGS")

@@ -10,7 +10,7 @@ import numpy as np
 from tests.commands.conftest import read_lines
 
 
-def test_the_quickstart_learns_to_abstain_selectively(tmp_path):
+def test_the_quickstart_learns_to_abstain_selectively(tmp_path, real_compiler):
   command = [sys.executable, "-m", "rl_lm.main", f"--workdir={tmp_path}"]
   subprocess.run(command, check=True, env={**os.environ, "HF_HUB_OFFLINE": "1"})
   results = json.loads((tmp_path / "eval.json").read_text())

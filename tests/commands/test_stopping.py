@@ -20,8 +20,6 @@ from rl_lm.main import main
 from rl_lm.training.best import Best
 from tests.commands.conftest import command, read_lines, saved
 
-ROOT = Path(__file__).parents[2]
-
 
 def differences():
   """A stop adds a checkpoint, which may push out another."""
@@ -33,8 +31,6 @@ def differences():
 def processes(monkeypatch):
   """Gives new processes this one's device layout, and so its compiled programs."""
   monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "8")
-  monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-  monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
 
 def test_sigkill_in_the_warm_start_in_a_save_and_before_the_export(
