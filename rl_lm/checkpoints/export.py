@@ -41,7 +41,7 @@ def export_model(
 
   with sharing.held_by_first(_new_export(workdir, card, origin)) as folder:
     try:
-      save_weights(folder if hosts.is_first() else None, params, dtype)  # type: ignore[arg-type]
+      save_weights(folder if hosts.is_first() else None, params, dtype)
     except OSError as error:  # Only after this one are the other hosts sure to be done too.
       failures.append(error)
     sharing.first(report)

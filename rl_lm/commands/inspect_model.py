@@ -60,7 +60,7 @@ def sample(config: ConfigDict, trained: Trained | None, prompts: Sequence[str] =
   collect = GroupCollector(
     encode, sampling, config.eval.samples, None, environment, Stream.EVALUATION
   )
-  readable = sys.stdout.encoding.lower() == "utf-8"
+  readable = (sys.stdout.encoding or "").lower() == "utf-8"
   for episode in itertools.chain.from_iterable(collect(examples, run)):
     line = {"prompt": episode.example.prompt, "completion": episode.text}
     _say(json.dumps({**line, "truncated": episode.truncated}, ensure_ascii=not readable))

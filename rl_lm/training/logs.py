@@ -45,11 +45,6 @@ class Logs:
     if logged < step:
       logging.warning("%s has lost its lines of steps %d to %d.", metrics, logged + 1, step)
 
-  @property
-  def paths(self) -> Any:
-    """The former name of `sync`."""
-    return self.sync
-
   @sharing.by_first
   def write(
     self, step: int, metrics: Mapping[str, float], samples: Iterable[Mapping[str, Any]]

@@ -80,6 +80,19 @@ def test_a_failed_last_save_ends_the_run(project, gcs, capsys):
   assert Workdir(WORKDIR).store.steps("rl")[-1] == 4
 
 
+def test_the_other_modes_read_the_workdirs_own_config(project, gcs, capsys):
+  upload(gcs)
+  assert main([f"--workdir={WORKDIR}", "--mode=export", "--checkpoint=rl/2"]) == 0
+  assert json.loads(gcs.objects["run/hf/rl_lm.json"][1])["source"] == "rl/2"
+  old = gcs.objects["run/exports/rl-4-float32-1/model.safetensors"][1]
+  assert old == Path("whole/hf/model.safetensors").read_bytes()
+  assert main([f"--workdir={WORKDIR}", "--mode=eval"]) == 2
+  assert f"--config={WORKDIR}/config.json" in capsys.readouterr().err
+  assert main([f"--workdir={WORKDIR}", "--mode=eval", f"--config={WORKDIR}/config.json"]) == 0
+  after = json.loads(gcs.objects["run/eval.json"][1])["after"]
+  assert after == json.loads(Path("whole/eval.json").read_text())["after"]
+
+
 def test_logs_upload_each_line_once(gcs, monkeypatch):
   monkeypatch.setattr(logs, "PUSH_SECONDS", 0)
   append, folder = bucket.append, Workdir(WORKDIR).path
