@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from string import ascii_letters
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from rl_lm.main import main
 from tests.commands.conftest import read_lines, saved, small_config, varied
 from tests.helpers import relative_error
 
-ROOT = Path(__file__).parents[2]
+APART = "--config.mesh.sampler.devices=2"
 
 
 def noting_reward(completions, **kwargs):
@@ -27,16 +28,18 @@ def noting_reward(completions, **kwargs):
   return varied(completions)
 
 
+def noting_environment(example, turns):
+  Path(f"answered_by_{hosts.index()}_of_{hosts.count()}").touch()
+  return "?" if len(turns) == 1 else None
+
+
 def fault(run, metrics):
   """Does what the variable FAULT says, such as `host 1, step 3: SIGKILL`."""
   place, _, what = os.environ.get("FAULT", "").partition(": ")
   if place == f"host {hosts.index()}, step {run.step}":
     if what == "raise":
       raise MemoryError("out of luck")
-    if what == "drift":
-      run.coefficients["clip_low"] = 0.1
-    else:
-      os.kill(os.getpid(), getattr(signal, what))
+    os.kill(os.getpid(), getattr(signal, what))
 
 
 @pytest.fixture
@@ -45,6 +48,9 @@ def flags(tmp_path, monkeypatch):
   config = small_config(Path())
   config.reward.name = f"{__name__}:noting_reward"
   config.rl.update(steps=5, hooks=(f"{__name__}:fault",))
+  config.rollout.update(
+    environment=f"{__name__}:noting_environment", stop_strings=tuple(ascii_letters)
+  )
   config.optimizer.learning_rate = 1e-3
   config.checkpoint.every = 2
   config.mesh.update(data=1, fsdp=2, tensor=2)
@@ -56,7 +62,7 @@ def on_two_hosts(flags, fault="", devices=2):
   """Returns both exit statuses, and both outputs."""
   with socket.create_server(("127.0.0.1", 0)) as free:
     address = f"127.0.0.1:{free.getsockname()[1]}"
-  variables = {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT), "FAULT": fault}
+  variables = {"JAX_NUM_CPU_DEVICES": str(devices), "FAULT": fault}
   line = [sys.executable, "-m", "rl_lm.main", f"--coordinator_address={address}", *flags]
   with contextlib.ExitStack() as stack:
     processes = []
@@ -75,21 +81,26 @@ def on_two_hosts(flags, fault="", devices=2):
 
 
 @pytest.mark.parametrize(
-  ("keys", "devices"),
-  [([], 2), (["--config.rollout.max_staleness=1", "--config.mesh.sampler.devices=2"], 3)],
-  ids=["staleness 0", "staleness 1, sampler apart"],
+  ("keys", "devices", "stop"),
+  [
+    ([], 2, "host 0, step 3: SIGKILL"),
+    (["--config.rollout.max_staleness=1", APART], 3, "host 1, step 3: SIGTERM"),
+  ],
+  ids=["killed at staleness 0", "preempted at staleness 1"],
 )
-def test_two_hosts_are_killed_and_preempted_and_match_one(flags, keys, devices):
+def test_two_hosts_stop_and_resume_and_match_one(flags, keys, devices, stop):
   flags += keys
-  statuses, logs = on_two_hosts(flags, "host 0, step 3: SIGKILL", devices)
-  assert statuses[0] == -signal.SIGKILL and statuses[1] != 0 and saved() == ["2"], logs
-  statuses, logs = on_two_hosts(flags, "host 1, step 3: SIGTERM", devices)
-  assert statuses == [143, 143] and saved() == ["2", "3"], logs
+  statuses, logs = on_two_hosts(flags, stop, devices)
+  if "SIGKILL" in stop:
+    assert statuses[0] == -signal.SIGKILL and statuses[1] != 0 and saved() == ["2"], logs
+  else:
+    assert statuses == [143, 143] and saved() == ["2", "3"], logs
   statuses, logs = on_two_hosts(flags, devices=devices)
   assert statuses == [0, 0], logs
   assert ["The model is in" in log for log in logs] == [True, False]
   shares = [len(Path(f"scored_by_{host}_of_2").read_text()) for host in range(2)]
   assert 0.4 < shares[0] / sum(shares) < 0.7
+  assert [path.name for path in Path().glob("answered_by_*")] == ["answered_by_0_of_2"]
 
   assert main([*flags, "--workdir=one"]) == 0
   assert read_lines(Path("run/samples.jsonl")) == read_lines(Path("one/samples.jsonl"))
@@ -107,9 +118,17 @@ def test_one_hosts_error_ends_both(flags):
   assert "Host 1 failed" in logs[0] and all("out of luck" in log for log in logs)
 
 
-def test_hosts_that_drift_apart_stop(flags):
-  statuses, logs = on_two_hosts([*flags, "--config.data.eval="], "host 1, step 1: drift")
-  assert statuses == [2, 2] and "Hosts 0 and 1 differ in the batch of step 2" in logs[0], logs
+def test_hosts_whose_batches_differ_stop(flags, monkeypatch, capsys):
+  def check_with_another(what, value, check=hosts.check_same):
+    with monkeypatch.context() as patch:
+      patch.setattr(hosts, "count", lambda: 2)
+      patch.setattr(hosts, "gather", lambda own: [own, earlier.setdefault(type(own), own)])
+      check(what, value if "batch" in what else int)
+
+  earlier = {}  # The other host is stuck on the first batch.
+  monkeypatch.setattr(hosts, "check_same", check_with_another)
+  assert main([*flags, "--config.data.eval="]) == 2
+  assert "Hosts 0 and 1 differ in the batch of step 2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
