@@ -13,6 +13,7 @@ import optax
 from rl_lm.optim import roles
 from rl_lm.optim.batching import in_batches, map_matrices
 from rl_lm.optim.retraction import Report, matmul, retract
+from rl_lm.optim.spreading import matrix_shardings
 from rl_lm.optim.svd import quick_svd
 from rl_lm.types import PyTree
 
@@ -89,7 +90,7 @@ def isospectral(
     tree: Any = jax.tree.structure(params)
     weights, shapes = tree.flatten_up_to(params), _selected_shapes(params, select)
     kernels = {i: (weights[i].reshape(shape),) for i, shape in enumerate(shapes) if shape}
-    frames, spectrum, residual = map_matrices(_factor, kernels)
+    frames, spectrum, residual = map_matrices(_factor, kernels, matrix_shardings(params))
     residual = {i: x.reshape(weights[i].shape) for i, x in residual.items()}
     frames, spectrum, residual = (_tree_of(tree, part) for part in (frames, spectrum, residual))
     return IsoState(
@@ -112,9 +113,10 @@ def isospectral(
       tree.flatten_up_to, (params, updates, state.frames, state.spectrum, state.residual)
     )
     shapes = {i: (*f.u.shape[:-1], f.v.shape[-2]) for i, f in enumerate(frames) if f is not None}
+    shardings = matrix_shardings(params)
 
     kernels = {i: (grads[i].reshape(shape), frames[i], spectrum[i]) for i, shape in shapes.items()}
-    (frame_grads,) = map_matrices(_frame_gradients, kernels)
+    (frame_grads,) = map_matrices(_frame_gradients, kernels, shardings)
     steps, inner_state = inner_with_args.update(
       _tree_of(tree, frame_grads, grads),
       state.inner,
@@ -132,7 +134,7 @@ def isospectral(
       )
       for i, shape in shapes.items()
     }
-    changes, moved, reports = map_matrices(_move, kernels)
+    changes, moved, reports = map_matrices(_move, kernels, shardings)
     changes = {i: x.reshape(weights[i].shape) for i, x in changes.items()}
     report = jax.tree.map(lambda *xs: jnp.vstack([x.reshape(-1, 2) for x in xs]), *reports.values())
     return _tree_of(tree, changes, steps), state._replace(

@@ -18,6 +18,8 @@ _TOLERANCE_ULPS = 64
 _REACH = 0.8
 # More iterations than any frame within reach needs, even in float64.
 _PATIENCE = 10
+# An iteration multiplies a small singular value by 1.5, so these lift one of 1e-9 to 1.
+_FROM_ANYWHERE = 60
 
 
 class Report(NamedTuple):
@@ -35,7 +37,21 @@ class Report(NamedTuple):
 
 
 def polar(x: jax.Array) -> jax.Array:
-  """Returns the nearest matrix with orthonormal columns, U V^T, by SVD. Shape [m, q]."""
+  """Returns the nearest matrix with orthonormal columns, U V^T. Shape [m, q]."""
+  # For a TPU, an SVD of a large matrix is very slow to compile, even if it never runs.
+  return jax.lax.platform_dependent(x, tpu=polar_by_products, default=_polar_by_svd)
+
+
+def polar_by_products(x: jax.Array) -> jax.Array:
+  """`polar` of a matrix of full rank. Shrunk to norm 1, any is within Newton-Schulz's reach."""
+
+  def iterate(_: int, x: jax.Array) -> jax.Array:
+    return 1.5 * x - matmul(x, matmul(x.T, x)) / 2
+
+  return jax.lax.fori_loop(0, _FROM_ANYWHERE, iterate, x / jnp.linalg.norm(x))
+
+
+def _polar_by_svd(x: jax.Array) -> jax.Array:
   u, _, vt = jnp.linalg.svd(x, full_matrices=False)
   return matmul(u, vt)
 

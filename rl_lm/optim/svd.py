@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rl_lm.optim.batching import in_batches
 from rl_lm.optim.retraction import matmul, retract
@@ -15,14 +16,36 @@ _WORST_CONDITION = 50
 
 
 def quick_svd(stack: jax.Array) -> Factors:
-  """Returns U [B, m, q], sigma [B, q] and V [B, n, q] of a stack [B, m, n], with q = min(m, n).
+  """Returns U [B, m, q], sigma [B, q] and V [B, n, q] of a stack [B, m, n], with q = min(m, n)."""
+  # For a TPU, an SVD of a large matrix is very slow to compile.
+  return jax.lax.platform_dependent(stack, tpu=svd_on_host, default=_svd_on_device)
 
-  An oblong matrix is seldom near singular, and then the eigenvectors of its small Gram matrix give
-  its SVD in half the time.
+
+def svd_on_host(stack: jax.Array) -> Factors:
+  """`quick_svd` by the LAPACK of each device's own host."""
+
+  def factor(x: np.ndarray) -> tuple[np.ndarray, ...]:
+    u, sigma, vt = np.linalg.svd(np.asarray(x), full_matrices=False)
+    return u, sigma[None], vt.T  # For a TPU, JAX fails on results of different ranks.
+
+  def for_one(x: jax.Array) -> Factors:
+    (m, n), q = x.shape, min(x.shape)
+    shapes = tuple(jax.ShapeDtypeStruct(shape, x.dtype) for shape in [(m, q), (1, q), (n, q)])
+    u, sigma, v = jax.pure_callback(factor, shapes, x, vmap_method="sequential")
+    # Under `shard_map`, the zeros tell JAX that the factors vary as `x` does.
+    return jax.tree.map(lambda part: part + jnp.zeros_like(x, shape=()), (u, sigma[0], v))
+
+  return jax.lax.map(for_one, stack)
+
+
+def _svd_on_device(stack: jax.Array) -> Factors:
+  """Takes the short cut for an oblong matrix, which is seldom near singular.
+
+  The eigenvectors of its small Gram matrix then give its SVD in half the time.
   """
   _, m, n = stack.shape
   if n >= 2 * m:
-    v, sigma, u = quick_svd(stack.mT)
+    v, sigma, u = _svd_on_device(stack.mT)
     return u, sigma, v
   return jax.lax.map(_oblong_svd, stack) if m >= 2 * n else in_batches(_plain_svd, stack)
 

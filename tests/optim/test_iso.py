@@ -210,6 +210,23 @@ def test_four_devices_agree_with_one(how):
   np.testing.assert_allclose(result, first_step(ws), atol=2e-5)
 
 
+def test_data_parallel_steps_under_pmap_equal_one_devices():
+  optimizer, params = isospectral(optax.adam(1e-3)), decoder_tree()
+  shares = jax.tree.map(lambda *x: np.stack(x), *(like(params, seed) for seed in range(1, 5)))
+
+  def two_steps(params, grads):
+    def step(carry, _):
+      return stepper(optimizer)(*carry, grads), None
+
+    return jax.lax.scan(step, (params, optimizer.init(params)), length=2)[0][0]
+
+  expected = jax.jit(two_steps)(params, jax.tree.map(lambda x: x.mean(0), shares))
+  found = jax.pmap(lambda own: two_steps(params, jax.lax.pmean(own, "data")), "data")(shares)
+  for device in range(4):
+    own = jax.tree.map(lambda x, i=device: np.asarray(x)[i], found)
+    chex.assert_trees_all_close(own, expected, atol=2e-6)
+
+
 def test_a_restored_state_continues_exactly(tmp_path):
   optimizer, params = isospectral(optax.adam(1e-2)), {"w": gaussian(6, 4), "b": gaussian(4)}
   step = stepper(optimizer)
