@@ -1,7 +1,8 @@
 """The transformer: Llama, Mistral, Qwen2 and Qwen3 in one module.
 
 Layers are stacked and scanned, so compile time does not grow with depth. The caller supplies the
-attention, which is all that differs between training, prefill and decoding.
+attention, which is all that differs between training, prefill and decoding. On a mesh, which it
+reads off the weights, rows stay on their devices and each layer's weights come to them in turn.
 """
 
 import functools
@@ -12,6 +13,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from rl_lm import mesh as meshes
 from rl_lm.model import lora
 from rl_lm.model.architecture import Architecture
 from rl_lm.model.block import Block
@@ -77,7 +79,7 @@ class Decoder(nn.Module):
     """
     arch, block = self.arch, Block(self.arch, self.dtype, parent=None)
     table = functools.partial(nn.Embed, arch.vocab_size, arch.width)
-    x = table(name="embed")(inputs) if inputs.ndim == 2 else inputs
+    x = _look_up(table(name="embed").embedding, inputs) if inputs.ndim == 2 else inputs
     x = x.reshape(-1, arch.width).astype(self.dtype)
     if self.is_initializing():
       if not arch.tied_head:
@@ -88,24 +90,34 @@ class Decoder(nn.Module):
     stacked, frozen = lora.split(self.get_variable("params", "layers"))
     unstacked: PyTree = self.get_variable("params", "unstacked", {})
     constant, rotation = jax.lax.stop_gradient(stacked), arch.rope.rotation(positions)
+    mesh = meshes.mesh_of(jax.tree.leaves(stacked)[0])
+    rows = meshes.sharding(mesh, positions.shape, [meshes.ROWS]).spec[0]
+    heads = meshes.sharding(mesh, [arch.kv_heads], ["tensor"]).spec[0]
+    # The layers' inputs are all that `remat` keeps, so there the tensor axis shares them too.
+    kept = "tensor" if self.remat and positions.shape[1] > 1 else None
 
     def run_layer(carry: Forward, layer: Layer) -> tuple[Forward, None]:
       def attend_here(*qkv: jax.Array) -> tuple[jax.Array, PyTree]:
         q, k, v = (h.reshape(*positions.shape, *h.shape[1:]) for h in qkv)
+        q, k, v = (meshes.constrain(mesh, h, rows, None, heads) for h in (q, k, v))
         q, k = rotate(q, rotation) * arch.head_dim**-0.5, rotate(k, rotation)
         return attend(q, k, v, layer, carry.cache)
 
       weights, passed_on = _take_layer(constant, carry.layer_weights, layer.number)
       weights = lora.join(weights, jax.tree.map(lambda leaf: leaf[layer.number], frozen))
+      weights = _for_products(mesh, weights, self.dtype)
       variables = {"params": weights, "unstacked": unstacked, "layer": {"number": layer.number}}
-      x, cache = block.apply(variables, carry.hidden, attend_here)
-      return Forward(x, cache, passed_on), None
+      x, cache = block.apply(variables, meshes.constrain(mesh, carry.hidden, rows), attend_here)
+      x = meshes.constrain(mesh, x, rows)
+      return Forward(meshes.constrain(mesh, x, rows, kept), cache, passed_on), None
 
     keep = None if self.remat else jax.checkpoint_policies.save_only_these_names(KEPT)
     step = jax.checkpoint(run_layer, prevent_cse=False, policy=keep)
     layers = Layer(jnp.arange(arch.layers), jnp.array(arch.windows))
+    x = meshes.constrain(mesh, x, rows, kept)
     out, _ = jax.lax.scan(step, Forward(x, cache, stacked), layers)
     hidden = nn.RMSNorm(arch.norm_eps, dtype=self.dtype, name="norm")(out.hidden)
+    hidden = meshes.constrain(mesh, hidden, rows)
     return out._replace(hidden=hidden.reshape(*positions.shape, arch.width))
 
   @nn.nowrap
@@ -128,6 +140,32 @@ class Decoder(nn.Module):
   def abstract_params(self) -> PyTree:
     """Returns the weights' shapes, without allocating them."""
     return jax.eval_shape(lambda: self.random_params(jax.random.key(0)))
+
+
+def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+  """Each device answers for its part of the vocabulary. The compiler would gather the parts."""
+  mesh = meshes.mesh_of(table)
+  if mesh.size == 1:
+    return jnp.take(table, ids, axis=0)
+  rows, vocab = meshes.sharding(mesh, [len(ids), len(table)], [meshes.ROWS, "tensor"]).spec
+
+  def on_device(table: jax.Array, ids: jax.Array) -> jax.Array:
+    ids -= jax.lax.axis_index(vocab) * len(table) if vocab else 0
+    own = table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return jax.lax.psum(own, vocab or ())
+
+  return meshes.on_shards(mesh, on_device, (jax.P(vocab), jax.P(rows)), jax.P(rows))(table, ids)
+
+
+def _for_products(mesh: meshes.AnyMesh, layer: PyTree, dtype: Any) -> PyTree:
+  """Gathers one layer's weights along the fsdp axis, the kernels in the products' type."""
+
+  def cast(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.Array:
+    return x.astype(dtype) if path[-1].key == "kernel" else x
+
+  if mesh.shape["fsdp"] == 1:
+    return layer
+  return meshes.gather_weights(mesh, layer, functools.partial(jax.tree.map_with_path, cast))
 
 
 @jax.custom_vjp

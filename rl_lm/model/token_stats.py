@@ -2,15 +2,16 @@
 
 Logits exist for one chunk of positions at a time, and the backward pass makes them again. Both
 loops end at the last scored position, so prompts and padding, which lie after it, cost nothing.
+On a mesh, each device has the logits of its own rows and its own part of the vocabulary.
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from rl_lm import mesh as meshes
 from rl_lm.model.attention import Attention
 from rl_lm.model.decoder import Decoder, Forward
 from rl_lm.model.products import contract
@@ -81,12 +82,49 @@ class _Chunk(NamedTuple):
     return contract("nd,vd->nv", self.read(readout.hidden), readout.head) / temperature
 
 
-def _over_chunks(
-  mask: jax.Array, size: int, step: Callable[[_Chunk, PyTree], PyTree], start: PyTree
-) -> PyTree:
+class _Split(NamedTuple):
+  """The mesh axes that cut the rows and the vocabulary. The methods run on one device's logits."""
+
+  mesh: meshes.AnyMesh
+  rows: meshes.Axes
+  vocab: meshes.Axes
+
+  @classmethod
+  def of(cls, readout: Readout) -> "_Split":
+    """Leaves whole what does not divide evenly."""
+    mesh, sizes = meshes.mesh_of(readout.head), [len(x) for x in readout]
+    axes = meshes.sharding(mesh, sizes, [meshes.ROWS, "tensor"]).spec
+    return cls(mesh, *(axis if meshes.device_count(mesh, axis) > 1 else None for axis in axes))
+
+  @property
+  def specs(self) -> tuple[jax.P, PyTree]:
+    """Those of a value for each position, and of a `Readout`."""
+    return jax.P(self.rows), Readout(jax.P(self.rows), jax.P(self.vocab))  # type: ignore[arg-type]
+
+  def total(self, x: jax.Array) -> jax.Array:
+    """The sum over the whole vocabulary, shape [N, 1]."""
+    return jax.lax.psum(x.sum(-1, keepdims=True), self.vocab or ())
+
+  def peak(self, x: jax.Array) -> jax.Array:
+    """The maximum over the whole vocabulary, shape [N, 1]."""
+    own = x.max(-1, keepdims=True)
+    return jax.lax.pmax(own, self.vocab) if self.vocab else own
+
+  def is_target(self, x: jax.Array, targets: jax.Array) -> jax.Array:
+    """Marks the entries of `x` that belong to `targets` [N, 1]."""
+    first = jax.lax.axis_index(self.vocab) * x.shape[-1] if self.vocab else 0
+    return targets - first == jnp.arange(x.shape[-1])
+
+  def pick(self, x: jax.Array, targets: jax.Array) -> jax.Array:
+    """Those entries, shape [N, 1]."""
+    if not self.vocab:
+      return jnp.take_along_axis(x, targets, axis=-1)
+    return self.total(jnp.where(self.is_target(x, targets), x, 0))
+
+
+def _chunks_in_use(mask: jax.Array, size: int) -> jax.Array:
   assert mask.shape[1] % size == 0, (mask.shape, size)
-  in_use = jnp.max(jnp.where(mask.any(0), jnp.arange(mask.shape[1]) // size + 1, 0))
-  return jax.lax.fori_loop(0, in_use, lambda i, so_far: step(_Chunk(i * size, size), so_far), start)
+  return jnp.max(jnp.where(mask.any(0), jnp.arange(mask.shape[1]) // size + 1, 0))
 
 
 def _forward(
@@ -97,51 +135,70 @@ def _forward(
   temperature: float,
   chunk_size: int,
 ) -> tuple[TokenStats, PyTree]:
-  total = functools.partial(jnp.sum, axis=-1, keepdims=True)
+  split, chunks = _Split.of(policy), _chunks_in_use(mask, chunk_size)
 
-  def fill(chunk: _Chunk, results: PyTree) -> PyTree:
-    logits = chunk.logits(policy, temperature)
-    peak = logits.max(-1, keepdims=True)
-    logits -= peak
-    # The barrier has every sum read one exponential.
-    weights = jax.lax.optimization_barrier(jnp.exp(logits))
-    mass = total(weights)
-    log_mass = jnp.log(mass)
-    logprob = jnp.take_along_axis(logits, chunk.read(targets), axis=-1) - log_mass
-    stats = TokenStats(logprob, entropy=log_mass - total(weights * logits) / mass)
-    if sampler is not None:
-      sampler_logprobs = jax.nn.log_softmax(chunk.logits(sampler, temperature))
-      sampler_probs = jnp.exp(sampler_logprobs)
-      stats = stats._replace(
-        sampler_kl=total(sampler_probs * (sampler_logprobs - (logits - log_mass))),
-        sampler_tv=total(jnp.abs(sampler_probs - weights / mass)) / 2,
-      )
-    return jax.tree.map(chunk.write, results, (stats, peak + log_mass))
+  def on_device(
+    chunks: jax.Array, targets: jax.Array, policy: Readout, sampler: Readout | None
+  ) -> PyTree:
+    def fill(number: jax.Array, results: PyTree) -> PyTree:
+      chunk = _Chunk(number * chunk_size, chunk_size)
+      logits = chunk.logits(policy, temperature)
+      peak = split.peak(logits)
+      logits -= peak
+      # The barrier has every sum read one exponential.
+      weights = jax.lax.optimization_barrier(jnp.exp(logits))
+      mass = split.total(weights)
+      log_mass = jnp.log(mass)
+      logprob = split.pick(logits, chunk.read(targets)) - log_mass
+      stats = TokenStats(logprob, entropy=log_mass - split.total(weights * logits) / mass)
+      if sampler is not None:
+        theirs = chunk.logits(sampler, temperature)
+        theirs -= split.peak(theirs)
+        theirs -= jnp.log(split.total(jnp.exp(theirs)))
+        stats = stats._replace(
+          sampler_kl=split.total(jnp.exp(theirs) * (theirs - (logits - log_mass))),
+          sampler_tv=split.total(jnp.abs(jnp.exp(theirs) - weights / mass)) / 2,
+        )
+      return jax.tree.map(chunk.write, results, (stats, peak + log_mass))
 
-  zeros = jnp.zeros(targets.shape)
-  empty = TokenStats(*[zeros] * (2 if sampler is None else 4))
-  stats, log_mass = _over_chunks(mask, chunk_size, fill, (empty, zeros))
+    zeros = jnp.zeros(targets.shape)
+    empty = TokenStats(*[zeros] * (2 if sampler is None else 4))
+    return jax.lax.fori_loop(0, chunks, fill, (empty, zeros))
+
+  rows, readout = split.specs
+  specs = jax.P(), rows, readout, None if sampler is None else readout
+  sharded = meshes.on_shards(split.mesh, on_device, specs, rows)
+  stats, log_mass = sharded(chunks, targets, policy, sampler)
   return stats, (policy, targets, mask, stats.entropy, log_mass)
 
 
 def _backward(temperature: float, chunk_size: int, saved: PyTree, d_stats: TokenStats) -> PyTree:
   policy, targets, mask, entropy, log_mass = saved
+  split, chunks = _Split.of(policy), _chunks_in_use(mask, chunk_size)
   d_logprob, d_entropy = (jnp.where(mask, d / temperature, 0) for d in d_stats[:2])
 
-  def add(chunk: _Chunk, gradients: Readout) -> Readout:
-    logprobs = chunk.logits(policy, temperature) - chunk.read(log_mass)
-    probs = jnp.exp(logprobs)
-    is_target = chunk.read(targets) == jnp.arange(logprobs.shape[-1])
-    # By logit v: d logprob = [v is the target] - p_v, and d entropy = -p_v (log p_v + entropy).
-    d_logits = chunk.read(d_logprob) * (is_target - probs)
-    d_logits -= chunk.read(d_entropy) * probs * (logprobs + chunk.read(entropy))
-    return Readout(
-      chunk.write(gradients.hidden, contract("nv,vd->nd", d_logits, policy.head)),
-      gradients.head + contract("nv,nd->vd", d_logits, chunk.read(policy.hidden)),
-    )
+  def on_device(chunks: jax.Array, columns: PyTree, policy: Readout) -> Readout:
+    def add(number: jax.Array, gradients: Readout) -> Readout:
+      chunk = _Chunk(number * chunk_size, chunk_size)
+      targets, entropy, log_mass, d_logprob, d_entropy = map(chunk.read, columns)
+      logprobs = chunk.logits(policy, temperature) - log_mass
+      probs = jnp.exp(logprobs)
+      # By logit v: d logprob = [v is the target] - p_v, and d entropy = -p_v (log p_v + entropy).
+      d_logits = d_logprob * (split.is_target(probs, targets) - probs)
+      d_logits -= d_entropy * probs * (logprobs + entropy)
+      return Readout(
+        chunk.write(gradients.hidden, contract("nv,vd->nd", d_logits, policy.head)),
+        gradients.head + contract("nv,nd->vd", d_logits, chunk.read(policy.hidden)),
+      )
 
-  zeros = Readout(jnp.zeros(policy.hidden.shape), jnp.zeros(policy.head.shape))
-  gradients = _over_chunks(mask, chunk_size, add, zeros)
+    zeros = Readout(jnp.zeros(policy.hidden.shape), jnp.zeros(policy.head.shape))
+    hidden, head = jax.lax.fori_loop(0, chunks, add, zeros)
+    # Devices add up once, not for every chunk.
+    return Readout(jax.lax.psum(hidden, split.vocab or ()), jax.lax.psum(head, split.rows or ()))
+
+  rows, readout = split.specs
+  sharded = meshes.on_shards(split.mesh, on_device, (jax.P(), rows, readout), readout)
+  gradients = sharded(chunks, (targets, entropy, log_mass, d_logprob, d_entropy), policy)
   return jax.tree.map(lambda d, x: d.astype(x.dtype), gradients, policy), None, None, None
 
 

@@ -1,4 +1,7 @@
-"""From logits to a token: temperature, top-k, top-p and the draw, none of them with a sort."""
+"""From logits to a token: temperature, top-k, top-p and the draw, none of them with a sort.
+
+On a mesh, the vocabulary stays cut along the tensor axis throughout.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,6 +9,8 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+
+from rl_lm import mesh as meshes
 
 # (logits [R, vocab], previous token [R], position in the response [R]) -> logits. Runs under `jit`.
 LogitProcessor: TypeAlias = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -61,21 +66,30 @@ def sampling_logprobs(logits: jax.Array, params: SamplingParams) -> jax.Array:
     return jnp.where(jnp.arange(logits.shape[-1]) == likeliest, 0.0, -jnp.inf)
   logits = logits / params.temperature
   if 0 < params.top_k < logits.shape[-1]:
-    least = jax.lax.top_k(logits, params.top_k)[0][:, -1:]
-    logits = jnp.where(logits >= least, logits, -jnp.inf)
+    logits = jnp.where(_top_k(logits, params.top_k), logits, -jnp.inf)
   if params.top_p < 1:
-    logits = jnp.where(_nucleus(jax.nn.softmax(logits), params.top_p), logits, -jnp.inf)
+    probs = jax.nn.softmax(logits)
+    logits = jnp.where(_likeliest(probs, probs, params.top_p), logits, -jnp.inf)
   return jax.nn.log_softmax(logits)
 
 
-def _nucleus(probs: jax.Array, top_p: float) -> jax.Array:
-  """Finds the highest cut that keeps `top_p`, bit by bit: floats above 0 order as their bits do."""
+def _top_k(logits: jax.Array, k: int) -> jax.Array:
+  if _vocabulary_shards(logits) > 1:  # `top_k` would gather them.
+    return _likeliest(jax.nn.softmax(logits), jnp.ones_like(logits), k)
+  return logits >= jax.lax.top_k(logits, k)[0][:, -1:]
+
+
+def _likeliest(probs: jax.Array, worth: jax.Array, wanted: float) -> jax.Array:
+  """Marks the fewest likeliest tokens that are together worth `wanted`.
+
+  It finds the cut bit by bit: floats above 0 order as their bits do.
+  """
   bits = jax.lax.bitcast_convert_type(probs, jnp.int32)
 
   def try_bit(i: jax.Array, cut: jax.Array) -> jax.Array:
     higher = cut | (1 << (29 - i))
-    kept = jnp.sum(probs, axis=-1, where=bits >= higher, keepdims=True)
-    return jnp.where(kept >= top_p, higher, cut)
+    kept = jnp.sum(worth, axis=-1, where=bits >= higher, keepdims=True)
+    return jnp.where(kept >= wanted, higher, cut)
 
   return bits >= jax.lax.fori_loop(0, 30, try_bit, jnp.zeros_like(bits[:, :1]))
 
@@ -86,11 +100,29 @@ def draw(probs: jax.Array, uniforms: jax.Array) -> jax.Array:
   It picks a block of the vocabulary, then a token in it. Short running sums are quick, and rare
   tokens do not vanish in their rounding.
   """
-  padded = jnp.pad(probs, [(0, 0), (0, -probs.shape[-1] % _BLOCK)])
-  blocks = padded.reshape(len(probs), -1, _BLOCK)
-  block = _inverse_cdf(blocks.sum(-1), uniforms[:, :1])
-  inside = jnp.take_along_axis(blocks, block[:, None, None], axis=1)[:, 0]
-  return block * _BLOCK + _inverse_cdf(inside, uniforms[:, 1:])
+  # Each device gets whole blocks. Empty ones at the end change no draw.
+  padded = jnp.pad(probs, [(0, 0), (0, -probs.shape[-1] % (_BLOCK * _vocabulary_shards(probs)))])
+  blocks = by_vocabulary(by_vocabulary(padded).reshape(len(probs), -1, _BLOCK))
+  masses = meshes.constrain(meshes.mesh_of(probs), blocks.sum(-1), meshes.ROWS)
+  block = _inverse_cdf(masses, uniforms[:, :1])
+  return block * _BLOCK + _inverse_cdf(pick(blocks, block), uniforms[:, 1:])
+
+
+def pick(x: jax.Array, index: jax.Array) -> jax.Array:
+  """Returns x[r, index[r]] for each row r, leaving the second axis on its devices."""
+  index = index.reshape(-1, *[1] * (x.ndim - 1))
+  if _vocabulary_shards(x) == 1:
+    return jnp.take_along_axis(x, index, axis=1)[:, 0]
+  return jnp.where(jax.lax.broadcasted_iota(index.dtype, x.shape, 1) == index, x, 0).sum(1)
+
+
+def by_vocabulary(x: jax.Array) -> jax.Array:
+  """Keeps [R, vocab, ...] cut by rows and along the tensor axis."""
+  return meshes.constrain(meshes.mesh_of(x), x, meshes.ROWS, "tensor")
+
+
+def _vocabulary_shards(x: jax.Array) -> int:
+  return meshes.mesh_of(x).shape["tensor"]
 
 
 def _inverse_cdf(mass: jax.Array, uniform: jax.Array) -> jax.Array:

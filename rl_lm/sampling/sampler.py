@@ -16,6 +16,7 @@ from rl_lm.model.attention import BLOCK
 from rl_lm.model.block import with_unstacked_kernels
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.fused_attention import attention_for
+from rl_lm.programs import Program, device_bytes
 from rl_lm.sampling import steps
 from rl_lm.sampling.logits import SamplingParams
 from rl_lm.sampling.rows import Completion, Request
@@ -25,13 +26,16 @@ from rl_lm.types import PyTree
 
 _PREFILL_TOKENS = 1024
 
+# The share of a device's memory that a gathered copy of the weights may take.
+_ROOM_FOR_COPY = 1 / 3
+
 
 class Sampler:
   """Writes responses with a decoder, on a mesh.
 
   Args:
     decoder: The model.
-    mesh: Rows are split over its data and fsdp axes, and heads over its tensor axis.
+    mesh: Rows are split over its data and fsdp axes, heads and vocabulary over its tensor axis.
     decode: Turns token ids into text, to find stop strings.
     max_rows: The most responses in progress at once. It bounds the cache's memory.
   """
@@ -40,9 +44,12 @@ class Sampler:
     self, decoder: Decoder, mesh: Mesh, decode: Callable[[Sequence[int]], str], max_rows: int = 64
   ) -> None:
     self._decoder, self._mesh, self._decode_text, self._max_rows = decoder, mesh, decode, max_rows
+    self._devices = meshes.device_count(mesh, meshes.ROWS)
+    self._cast = functools.partial(cast_matrices, dtype=decoder.dtype)
+    self._gather = jax.jit(lambda params: meshes.gather_weights(mesh, params, self._cast))
     self._prefill = jax.jit(self._prefill_program, donate_argnames="prefixes")
     self._decode = jax.jit(self._decode_program, static_argnums=0, donate_argnames="cache")
-    self._keep_rows = jax.jit(lambda cache, kept: self._pin(Cache(*(x[:, kept] for x in cache))))
+    self._keep_rows = jax.jit(lambda cache, kept: self._pin(steps.keep_rows(cache, kept)))
     self._lengthen = jax.jit(self._lengthen_program, static_argnums=1)
 
   def generate(
@@ -59,9 +66,9 @@ class Sampler:
       return
     if not all(r.prompt and len(r.forced) <= sampling.max_new_tokens for r in requests):
       raise ValueError("A request needs a prompt, and may force at most max_new_tokens tokens.")
-    devices = meshes.device_count(self._mesh, meshes.ROWS)
-    scheduler = Scheduler(requests, sampling, self._max_rows, devices)
-    params = cast_matrices(params, self._decoder.dtype)
+    scheduler = Scheduler(requests, sampling, self._max_rows, self._devices)
+    gather = self._gathers_once(params)
+    params = self._gather(params) if gather else self._cast(params)
     decoding = self._for_decoding(params, sampling)
     longest = max(len(request.prompt) - 1 for request in requests)
     prefixes = self._new_cache(scheduler.slots, _prefix_bucket(longest))
@@ -86,25 +93,78 @@ class Sampler:
       del decoding, prefixes, cache
       _return_freed_memory()
 
+  def programs(
+    self, params: PyTree, requests: Sequence[Request], sampling: SamplingParams
+  ) -> list[Program]:
+    """Describes what `stream` runs at its largest, given weights that are only described."""
+    scheduler = Scheduler(requests, sampling, self._max_rows, self._devices)
+    gather = self._gathers_once(params)
+    copy = params
+    if gather or self._decoder.dtype != jnp.float32:
+      copy = self._copy(params, gather)
+    count, limit = len(scheduler.rows), sampling.max_new_tokens
+    length = _prefix_bucket(max(len(request.prompt) - 1 for request in requests))
+    prefixes = self._abstract_cache(scheduler.slots, length)
+    cache = self._abstract_cache(count, limit)
+    tokens = np.zeros((self._prefill_batch(prefixes), length), np.int32)
+    held = {"sampler's weights": copy, "prefix cache": prefixes, "response cache": cache}
+    programs = [
+      Program("gather the sampler's weights", self._gather, (params,), makes=copy)
+    ] * gather
+    programs += [
+      Program("prefill", self._prefill, (copy, prefixes, tokens, tokens[:, 0]), held),
+      Program(
+        "decode",
+        self._decode,
+        (sampling, copy, prefixes, cache, scheduler.inputs()),
+        held,
+        positions=count,
+      ),
+    ]
+    if smaller := scheduler.smaller_size(count):
+      kept = np.zeros(smaller, np.int32)
+      programs.append(Program("drop finished rows", self._keep_rows, (cache, kept), held))
+    if (before := scheduler.cache_length) < limit:
+      while 2 * before < limit:
+        before *= 2
+      cache = self._abstract_cache(count, before)
+      held = held | {"response cache": cache}
+      programs.append(Program("lengthen the cache", self._lengthen, (cache, limit), held))
+    return programs
+
+  def _gathers_once(self, params: PyTree) -> bool:
+    """Whether to join the fsdp shards before decoding, rather than for every token."""
+    if self._mesh.shape["fsdp"] == 1:
+      return False
+    memory = meshes.device_memory(self._mesh.devices.flat[0])
+    return not memory or device_bytes(self._copy(params, True)) <= _ROOM_FOR_COPY * memory
+
+  def _copy(self, params: PyTree, gathered: bool) -> PyTree:
+    return meshes.abstract_weights(self._mesh, jax.eval_shape(self._cast, params), gathered)
+
   def _for_decoding(self, params: PyTree, sampling: SamplingParams) -> PyTree:
     """Copies the kernels only where that pays: on a CPU, for responses of some length."""
     if self._mesh.devices.flat[0].platform != "cpu" or sampling.max_new_tokens <= STEPS:
       return params
-    return with_unstacked_kernels(params)
+    whole = self._mesh.shape["fsdp"] == self._mesh.shape["tensor"] == 1
+    return with_unstacked_kernels(params) if whole else params
 
   def _fill(self, params: PyTree, prefixes: Cache, by_slot: Mapping[int, Sequence[int]]) -> Cache:
-    """Prefills in batches of one size, and the remainder singly: two programs and no idle rows."""
-    _, slot_count, _, length, _ = prefixes.keys.shape
-    full = min(max(_PREFILL_TOKENS // length, 1), slot_count)
-    waiting = list(by_slot)
+    """Prefills in batches of one size, and the remainder a row for each device: two programs."""
+    full, waiting = self._prefill_batch(prefixes), list(by_slot)
     while waiting:
-      count = full if len(waiting) >= full else 1
-      slots, waiting = waiting[:count], waiting[count:]
-      tokens = np.zeros((count, length), np.int32)
-      for row, slot in zip(tokens, slots, strict=True):
+      count = full if len(waiting) >= full else self._devices
+      # A device with no prompt of its own repeats one.
+      slots, waiting = np.resize(waiting[:count], count).astype(np.int32), waiting[count:]
+      tokens = np.zeros((count, prefixes.keys.shape[3]), np.int32)
+      for row, slot in zip(tokens, slots.tolist(), strict=True):
         row[: len(by_slot[slot])] = by_slot[slot]
-      prefixes = self._prefill(params, prefixes, tokens, np.array(slots, np.int32))
+      prefixes = self._prefill(params, prefixes, tokens, slots)
     return prefixes
+
+  def _prefill_batch(self, prefixes: Cache) -> int:
+    _, slot_count, _, length, _ = prefixes.keys.shape
+    return min(max(_PREFILL_TOKENS // length, 1) * self._devices, slot_count)
 
   def _prefill_program(
     self, params: PyTree, prefixes: Cache, tokens: jax.Array, slots: jax.Array
@@ -121,24 +181,31 @@ class Sampler:
     rows: steps.RowInputs,
   ) -> tuple[Cache, Drawn, jax.Array]:
     cache, drawn, taken = steps.decode(self._decoder, sampling, params, prefixes, cache, rows)
-    return self._pin(cache), drawn, taken
+    # Every host reads them all.
+    return self._pin(cache), jax.tree.map(lambda x: meshes.constrain(self._mesh, x), drawn), taken
 
   def _lengthen_program(self, cache: Cache, length: int) -> Cache:
     room = [(0, 0)] * 3 + [(0, length - cache.keys.shape[3]), (0, 0)]
     return self._pin(Cache(*(jnp.pad(x, room) for x in cache)))
 
   def _new_cache(self, count: int, length: int) -> Cache:
-    arch = self._decoder.arch
+    abstract = self._abstract_cache(count, length)
+    return Cache(*(jnp.zeros(x.shape, x.dtype, device=x.sharding) for x in abstract))
+
+  def _abstract_cache(self, count: int, length: int) -> PyTree:
+    arch, dtype = self._decoder.arch, self._decoder.dtype
     shape = arch.layers, count, arch.kv_heads, length, arch.head_dim
-    where = self._cache_sharding(shape)
-    return Cache(*(jnp.zeros(shape, self._decoder.dtype, device=where) for _ in range(2)))
+    halves: PyTree = (
+      jax.ShapeDtypeStruct(shape, dtype, sharding=self._cache_sharding(shape)) for _ in range(2)
+    )
+    return Cache(*halves)
 
   def _pin(self, cache: Cache) -> Cache:
     """Keeps the cache's sharding, since a changed one would compile the next call again."""
     return jax.lax.with_sharding_constraint(cache, self._cache_sharding(cache.keys.shape))
 
   def _cache_sharding(self, shape: Sequence[int]) -> NamedSharding:
-    return meshes.sharding(self._mesh, shape, [None, meshes.ROWS, "tensor"])
+    return meshes.sharding(self._mesh, shape, steps.CACHE_AXES)
 
 
 def _return_freed_memory() -> None:

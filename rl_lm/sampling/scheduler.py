@@ -48,7 +48,8 @@ class Scheduler:
     )
     # Twice what a full batch needs, since one slow row holds on to its group's slot.
     groups = sum(rank == 0 for rank, _ in self._waiting)
-    self.slots = min(groups, len(self.rows) + 1, 2 * -(-len(self.rows) // self._width))
+    slots = min(groups, len(self.rows) + 1, 2 * -(-len(self.rows) // self._width))
+    self.slots = round_up(slots, devices)
     self._open_slot = 0
     self.cache_length = min(_SHORTEST_CACHE, sampling.max_new_tokens)
 
@@ -61,7 +62,9 @@ class Scheduler:
     """Moves waiting requests into free rows. Returns the prefixes to compute, by slot."""
     free_slots = sorted(set(range(self.slots)) - {row.slot for row in self.rows if row})
     prefixes = {}
-    for place in [place for place, row in enumerate(self.rows) if not row][: len(self._waiting)]:
+    # A group's rows go to different devices, so that the devices run out of work together.
+    in_turn = np.arange(len(self.rows)).reshape(self._devices, -1).T.ravel().tolist()
+    for place in [place for place in in_turn if not self.rows[place]][: len(self._waiting)]:
       rank, index = self._waiting[0]
       if rank == 0:
         if not free_slots:
@@ -75,13 +78,18 @@ class Scheduler:
     return prefixes
 
   def shrink(self) -> np.ndarray | None:
-    """Drops free rows if a smaller batch holds the others, and returns the places it kept."""
+    """Drops free rows if a smaller batch holds the others, and returns the places it kept.
+
+    Every row stays on its device, so the busiest one decides.
+    """
     size = len(self.rows)
-    while sum(map(bool, self.rows)) <= (smaller := self._next_size(size)) > 0:
+    free = np.reshape([row is None for row in self.rows], (self._devices, -1))
+    while (~free).sum(1).max() * self._devices <= (smaller := self._next_size(size)) > 0:
       size = smaller
     if size == len(self.rows):
       return None
-    kept = np.argsort([row is None for row in self.rows], kind="stable")[:size]
+    kept = np.argsort(free, axis=1, kind="stable")[:, : size // self._devices]
+    kept = (kept + np.arange(0, free.size, free.shape[1])[:, None]).ravel()
     self.rows = [self.rows[place] for place in kept]
     return kept.astype(np.int32)
 
@@ -110,13 +118,18 @@ class Scheduler:
         forced[: len(tokens), place], uniforms[: len(tokens), place] = tokens, numbers
     live = np.array([row is not None for row in self.rows])
     pause_at = live.sum() * 3 // 4 if self._waiting else self._next_size(count)
+    if pause_at >= live.sum():  # Few enough are left, but too many of them on one device.
+      pause_at = 0
     return RowInputs(
       token, length, live, slot, rank, prefix_length, members, forced, uniforms, np.array(pause_at)
     )
 
   def _next_size(self, size: int) -> int:
+    return 0 if self._waiting else self.smaller_size(size)
+
+  def smaller_size(self, size: int) -> int:
     """Returns the batch size after `size`, or 0 where another program would not pay."""
-    if self._waiting or size <= _FEWEST_ROWS or self._sampling.max_new_tokens <= STEPS:
+    if size <= _FEWEST_ROWS or self._sampling.max_new_tokens <= STEPS:
       return 0
     smaller = round_up(2 ** ((size - 1).bit_length() - 1), self._devices)
     return smaller if smaller < size else 0

@@ -1,5 +1,6 @@
 """One optimizer step on a minibatch of episodes."""
 
+import copy
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -14,6 +15,8 @@ from rl_lm.mesh import abstract_weights, shard_rows
 from rl_lm.model import lora
 from rl_lm.objectives import episode_weights
 from rl_lm.optim.optimizers import BoundedOptimizer
+from rl_lm.optim.spreading import sharded_as
+from rl_lm.programs import Program
 from rl_lm.training.run import Run
 from rl_lm.types import Batch, Episode, Objective, PyTree, Tally
 
@@ -55,7 +58,8 @@ class Learner:
     abstract, _ = lora.split(run.abstract_params)
     self.abstract_state = abstract_weights(run.mesh, jax.eval_shape(optimizer.init, abstract))
     weights, state = jax.tree.map(lambda x: x.sharding, (abstract, self.abstract_state))
-    self.init_state = jax.jit(optimizer.init, out_shardings=state)
+    self._shardings = weights
+    self.init_state = jax.jit(self._init, out_shardings=state)
     self._zeros = jax.jit(lambda: optax.tree.zeros_like(abstract), out_shardings=weights)
     self._accumulate = jax.jit(self._add_gradient, donate_argnums=0, out_shardings=(weights, None))
     self._norm = jax.jit(optax.tree.norm)
@@ -65,7 +69,14 @@ class Learner:
     """Returns a copy of the output head, if the objective must rebuild the sampler's logits."""
     if not self.objective.needs_sampler_distribution:
       return None
-    return jnp.copy(self.run.decoder.head(self.run.params["policy"]))
+    return jnp.copy(self.run.sampler_decoder.head(self.run.params["policy"]))
+
+  def abstract_sampler_head(self) -> PyTree:
+    """Describes what `sampler_head` returns."""
+    if not self.objective.needs_sampler_distribution:
+      return None
+    head = jax.eval_shape(self.run.sampler_decoder.head, self.run.abstract_params)
+    return abstract_weights(self.run.mesh, {"embed": head})["embed"]
 
   def gradient(
     self, episodes: Sequence[Episode], sampler_head: jax.Array | None = None
@@ -109,6 +120,29 @@ class Learner:
       {"loss": Tally(0, 1), "grad_norm": Tally(norm, 1), "skipped_updates": Tally(0, 1)},
     ]
 
+  def programs(self, batch: Batch) -> list[Program]:
+    """Describes what an update runs, given a microbatch that is only described."""
+    params, state = self.run.abstract_params, self.abstract_state
+    trained, _ = lora.split(params)
+    gradient = jax.tree.map(copy.copy, trained)
+    coefficients = {name: np.float32(x) for name, x in self.objective.coefficients.items()}
+    head = self.abstract_sampler_head()
+    held = {"gradient": gradient, "sampler's head": head}
+    return [
+      Program(
+        "gradient",
+        self._accumulate,
+        (gradient, params, batch, coefficients, head),
+        held,
+        positions=batch.mask.size,
+      ),
+      Program("update", self._apply, (trained, state, gradient), held),
+    ]
+
+  def _init(self, params: PyTree) -> PyTree:
+    with sharded_as(self._shardings):
+      return self._optimizer.init(params)
+
   def _has_gradient(self, episode: Episode) -> bool:
     return self.objective.needs_zero_advantages or bool(episode.columns["advantage"].any())
 
@@ -138,7 +172,8 @@ class Learner:
     return gradient | others, metrics
 
   def _step(self, params: PyTree, state: PyTree, gradient: PyTree) -> tuple[PyTree, PyTree, PyTree]:
-    updates, new_state = self._optimizer.update(gradient, state, params)
+    with sharded_as(self._shardings):
+      updates, new_state = self._optimizer.update(gradient, state, params)
     new = optax.apply_updates(params, updates), new_state
     if isinstance(self._optimizer, BoundedOptimizer):
       return *new, True

@@ -15,7 +15,9 @@ def simulate(prompts, lengths, max_rows, devices=1):
   while scheduler.busy:
     admitted = scheduler.admit()
     held, prefills = held | admitted, prefills + len(admitted)
-    scheduler.shrink()
+    share = len(scheduler.rows) // devices
+    if (kept := scheduler.shrink()) is not None:  # No row changes its device.
+      assert (kept.reshape(devices, -1) // share == np.arange(devices)[:, None]).all()
     inputs = scheduler.inputs()
     live = {place: row for place, row in enumerate(scheduler.rows) if row}
     assert len(scheduler.rows) % devices == 0 and len(live) > inputs.pause_at
@@ -44,12 +46,12 @@ def test_every_request_is_answered_from_its_own_prefix(seed):
   assert len(set(prompts)) <= prefills <= count
 
 
-@pytest.mark.parametrize("max_rows", [32, 256])
-def test_a_prompt_is_computed_once_and_work_follows_the_tokens(max_rows):
+@pytest.mark.parametrize(("max_rows", "devices"), [(32, 1), (256, 1), (256, 4)])
+def test_a_prompt_is_computed_once_and_work_follows_the_tokens(max_rows, devices):
   lengths = np.random.default_rng(0).geometric(1 / 60, 256)
-  prefills, work = simulate([i // 8 for i in range(256)], lengths, max_rows)
+  prefills, work = simulate([i // 8 for i in range(256)], lengths, max_rows, devices)
   assert prefills == 32
-  assert work < 1.6 * lengths.sum() < 256 * lengths.max() / 3
+  assert work < (1.6 if devices == 1 else 2) * lengths.sum() < 256 * lengths.max() / 3
 
 
 def test_the_cache_is_as_long_as_the_responses_need_and_not_their_limit():
