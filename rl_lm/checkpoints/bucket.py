@@ -6,6 +6,7 @@ etils.epath's, as Orbax's are, and they read as pathlib's do. Local paths import
 
 import contextlib
 import functools
+import logging
 import os
 import re
 import tempfile
@@ -16,6 +17,7 @@ from typing import Any, cast
 from rl_lm.errors import UserError
 
 _SCHEME = "gs://"
+PIECE = ".appending"  # Holds the new bytes while `append` works.
 CREDENTIALS = (
   "Run `gcloud auth application-default login`, or use a service account, with the role Storage "
   "Object User on the bucket."
@@ -41,6 +43,8 @@ def as_path(name: str | Path) -> Path:
     )
   try:
     _client().call("GET", "b/{}/o", parts[1], prefix=parts[2], maxResults=1)
+  except ImportError:
+    raise UserError(f"{name} needs gcsfs. Run `pip install gcsfs`.") from None
   except FileNotFoundError:
     raise UserError(f"There is no bucket {parts[1]}. Check its name, or create it.") from None
   except Exception as error:
@@ -68,7 +72,7 @@ def write(path: Path, content: bytes) -> None:
 
 def append(path: Path, content: bytes) -> int:
   """Adds to an object without uploading the rest again, and returns its new size."""
-  piece = path.parent / ".appending"
+  piece = path.parent / PIECE
   write(piece, content)
   _client().merge(str(path), [str(path), str(piece)])
   _client().rm_file(str(piece))
@@ -141,12 +145,11 @@ def _downloads() -> tempfile.TemporaryDirectory[str]:
 def _client() -> Any:
   """Returns the gcsfs client that epath, and so Orbax, uses too."""
   os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
-  try:
-    from etils.epath import backend
+  if "GCSFS_DEBUG" not in os.environ:  # It logs a traceback for each error that it then raises.
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
+  from etils.epath import backend
 
-    client = backend.fsspec_backend.fs(_SCHEME)
-  except ImportError as error:
-    raise ImportError(f"{error} Run `pip install gcsfs`.") from None
+  client = backend.fsspec_backend.fs(_SCHEME)
   client.dircache.use_listings_cache = False  # It would hide what other hosts have written.
   client.dircache.clear()
   return client

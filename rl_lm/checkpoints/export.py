@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from rl_lm import hosts
@@ -61,7 +62,7 @@ def fingerprint(params: PyTree) -> str:
 
   Each leaf is hashed by a sum modulo 2**64, so the hosts add up their own shards in any layout.
   """
-  leaves = jax.tree.leaves(params)
+  leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(params)]
   shares = sharing.each(lambda: [_sum_of_own_shards(leaf) for leaf in leaves])
   totals = [sum(parts) % 2**64 for parts in zip(*shares, strict=True)]
   return hashlib.sha256(json.dumps(totals).encode()).hexdigest()[:16]

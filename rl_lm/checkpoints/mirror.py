@@ -18,6 +18,7 @@ class Mirror:
     self._folder, self._guard = folder, threading.Lock()
     self._temporary = tempfile.TemporaryDirectory(prefix="rl_lm_")
     self.local = Path(self._temporary.name)
+    bucket.remove(folder / bucket.PIECE)  # A kill may have left it.
     for pattern in patterns:
       for path in folder.glob(pattern):
         bucket.download(path, self.local / path.name)

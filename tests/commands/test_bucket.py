@@ -111,6 +111,9 @@ def test_logs_upload_each_line_once(gcs, monkeypatch):
   # As if every request were sent again, after its answer had been lost.
   monkeypatch.setattr(bucket, "append", lambda *args: append(*args) and append(*args))
   write(5, 8)
+  gcs.set(f"run/board/{bucket.PIECE}", b"left by a kill")
+  write(8, 8)
+  assert not [name for name in gcs.objects if name.endswith(bucket.PIECE)]
 
 
 @pytest.fixture
@@ -156,7 +159,7 @@ def test_a_silent_writer_is_replaced_and_then_stops(gcs, short_lease, monkeypatc
     ("s3://bucket/run", {}, "must be a local path or gs://"),
   ],
 )
-def test_a_bucket_that_cannot_be_used_is_named(gcs, workdir, refusals, named, capsys):
+def test_a_bucket_that_cannot_be_used_is_named(gcs, workdir, refusals, named, capsys, caplog):
   gcs.refusals |= refusals
   assert main(["--config=grpo:tiny", f"--workdir={workdir}"]) == 2
-  assert re.search(named, capsys.readouterr().err, re.DOTALL)
+  assert re.search(named, capsys.readouterr().err, re.DOTALL) and "Traceback" not in caplog.text

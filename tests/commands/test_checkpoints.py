@@ -13,9 +13,11 @@ import safetensors.numpy
 import rl_lm
 from benchmarks import kills
 from rl_lm.checkpoints.checksums import write_checksums
+from rl_lm.checkpoints.export import fingerprint
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import models
 from rl_lm.main import main
+from rl_lm.mesh import make_mesh
 from tests.commands.conftest import command, read_lines, saved, snapshot
 
 
@@ -44,6 +46,28 @@ def test_harm_to_any_file_of_a_checkpoint_is_noticed(finished, harm):
     assert workdir.store.newest(workdir.store.all()).name == "rl/2", path
     path.write_bytes(content)
   assert workdir.store.newest(workdir.store.all()).name == "rl/4"
+
+
+def test_an_attachment_is_checked_like_the_rest(tmp_path):
+  store, trees = Workdir(tmp_path).store, {"model": {"weights": jax.device_put(np.ones(2))}}
+  record = {"step": 1, "best": {"step": None}}
+  store.save("rl", trees, record, keep=1, attachments={"queue": b"rows"}).result()
+  (checkpoint,) = store.all()
+  assert checkpoint.attachment("queue") == b"rows" and not checkpoint.damage()
+  flip_a_bit(checkpoint.path / "attachments/queue")
+  assert "attachments/queue has changed" in checkpoint.damage()
+
+
+def test_the_exports_fingerprint_sees_every_bit_and_place_but_no_layout():
+  weights, mesh = np.arange(96, dtype=np.float32).reshape(2, 4, 12), make_mesh(1, 2, 2)
+  layouts = [jax.P(), jax.P("fsdp"), jax.P(None, "tensor", "fsdp")]
+  placed = (jax.device_put(weights, jax.NamedSharding(mesh, layout)) for layout in layouts)
+  assert set(map(fingerprint, placed)) == {fingerprint(weights)}
+  others = [weights, -weights, *(np.flip(weights, axis) for axis in range(3))]
+  for bit in range(32):
+    others.append(weights.copy())
+    others[-1].view(np.uint32).flat[3 * bit] ^= np.uint32(1 << bit)
+  assert len(set(map(fingerprint, others))) == len(others)
 
 
 def test_a_damaged_checkpoint_is_kept_and_the_run_falls_back(finished, caplog, capsys):

@@ -19,15 +19,12 @@ from rl_lm.checkpoints.workdir import Workdir
 from tests.commands.conftest import read_lines, snapshot
 from tests.commands.gcs import empty_bucket
 
-ROOT = Path(__file__).parents[2]
-
 
 def run_both():
   with socket.socket() as free:
     free.bind(("127.0.0.1", 0))
     port = str(free.getsockname()[1])
-  environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": "1"}
-  environment |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+  environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
   script = [sys.executable, "-m", "tests.commands.shared_workdir_host"]
   processes = [subprocess.Popen([*script, host, port], env=environment) for host in "01"]
   pool = ThreadPoolExecutor()
