@@ -60,12 +60,12 @@ worker_install() {
 worker_start() {
   exec 9>>lock # Held for as long as the run lasts. gcloud repeats a command if ssh drops.
   flock -w 1 9 || { echo "$HOSTNAME: already running" && return; }
-  : >status
+  : >status && : >trainer
   echo "Starting at $(date -u)" >>log
   # shellcheck source=/dev/null
   source ./environment
   PYTHONUNBUFFERED=1 setsid nohup bash -c \
-    "trap : TERM; (cd -P code && exec \"\$@\"); echo \$? >status; flock -u 9" \
+    "(echo \$BASHPID >trainer; cd -P code && exec \"\$@\"); echo \$? >status; flock -u 9" \
     rl_lm "$@" </dev/null >>log 2>&1 &
   echo $! >pid
 }
@@ -78,7 +78,7 @@ worker_logs() {
 }
 
 worker_stop() {
-  flock -sn lock true || kill -TERM -- "-$(cat pid)" || true
+  flock -sn lock true || kill -TERM "$(cat trainer)" || true
   flock -sw 900 lock true || { echo "$HOSTNAME: still running after 15 minutes" >&2 && exit 1; }
 }
 
@@ -121,7 +121,7 @@ on() {
 # Unlike `describe`, `list` tells a slice that is absent from a call that failed.
 state_of() {
   tpus "$1" list "--format=value(name.basename(),$2)" |
-    awk -v name="$name" '$1 == name { state = $2 } END { print state ? state : "NONE" }'
+    awk -v name="$name" '$1 == name { state = $2 } END { print (state ? state : "NONE") }'
 }
 
 # Sets $state to MACHINES/REQUEST, such as READY/ACTIVE. A dry run assumes the argument.
@@ -264,7 +264,7 @@ take_turn() {
 # Keeps all that `resume` needs, so that later edits to the checkout do not change the run.
 save() {
   printf '%s\0' "${files[@]}" |
-    COPYFILE_DISABLE=1 tar -czf "$saved/code.partial" -C "$root" --null -T -
+    COPYFILE_DISABLE=1 tar --no-xattrs -czf "$saved/code.partial" -C "$root" --null -T -
   mv "$saved/code.partial" "$saved/code.tar.gz"
   # With this date, a new slice gets the same versions of the libraries as the first.
   quote export "UV_EXCLUDE_NEWER=$(date -u +%Y-%m-%dT%H:%M:%SZ)" "${env[@]}" >"$saved/environment"
