@@ -10,7 +10,7 @@ quickstart: $(VENV)/.installed-test
 	$(BIN)/python -m rl_lm.main --config=quickstart --workdir=$(WORKDIR)
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 # Adds PyTorch, without which the comparisons with transformers are skipped.
 oracle: $(VENV)/.installed-oracle

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 _TESTS = Path(__file__).parent
+_SLOWEST = ("test_hosts.py", "test_quickstart.py", "test_plan.py")
 _XLA_FLAGS = "--xla_backend_optimization_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag it has dropped.
   _XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
@@ -37,3 +38,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 def real_compiler(monkeypatch):
   """Makes the processes that a test starts compile as a user's do."""
   monkeypatch.delenv("XLA_FLAGS")
+
+
+def pytest_collection_modifyitems(items):
+  """Starts with the slowest files, so that neither worker is left with one at the end."""
+  items.sort(key=lambda item: item.path.name not in _SLOWEST)
