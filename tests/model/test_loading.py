@@ -1,5 +1,10 @@
 import contextlib
 import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
 import tracemalloc
 
 import jax
@@ -8,13 +13,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from rl_lm import hosts
 from rl_lm.errors import UserError
 from rl_lm.model.architecture import read_architecture
 from rl_lm.model.card import ModelCard
 from rl_lm.model.tensor_files import Stored
 from rl_lm.model.weights import load_weights, save_weights
-from tests.helpers import EXPERTS, tiny_card, tiny_decoder, tiny_run
+from tests.helpers import EXPERTS, random_params, tiny_card, tiny_decoder, tiny_run
 
 
 @pytest.mark.parametrize(
@@ -133,12 +137,30 @@ def test_saving_holds_a_small_part_of_the_model_at_a_time(tmp_path):
   assert peak < params["layers"]["up_proj"]["kernel"].nbytes / 2
 
 
-def test_a_host_that_writes_nothing_or_fails_to_still_joins_every_gather(tmp_path, monkeypatch):
-  params, gathered, fetch = tiny_run(tiny_decoder(lora_rank=2)).params["policy"], [], hosts.fetch
-  monkeypatch.setattr(hosts, "fetch", lambda x: gathered.append([a.shape for a in x]) or fetch(x))
-  save_weights(tmp_path, params)
-  by_the_writer = gathered[:]
-  save_weights(None, params)
-  with pytest.raises(OSError):
-    save_weights(tmp_path / "model.safetensors", params)
-  assert by_the_writer and gathered == 3 * by_the_writer
+def test_two_hosts_read_only_their_own_halves_and_write_the_whole(tmp_path):
+  decoder = tiny_decoder(**EXPERTS, num_hidden_layers=1)
+  params = random_params(decoder)
+  (tmp_path / "shapes").write_bytes(pickle.dumps(decoder.abstract_params()))
+  save_weights(tmp_path / "sound", params)
+  params["layers"]["q_proj"]["kernel"][0, -1, 0] = np.nan
+  save_weights(tmp_path / "with_nan", params)
+  with socket.create_server(("127.0.0.1", 0)) as free:
+    port = str(free.getsockname()[1])
+  script = [sys.executable, "-m", "tests.model.weights_host"]
+  environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+  processes = [subprocess.Popen([*script, host, port, tmp_path], env=environment) for host in "01"]
+  try:
+    assert [process.wait(300) for process in processes] == [0, 0]
+  finally:
+    for process in processes:
+      process.kill()
+
+  sound, out = (tmp_path / name / "model.safetensors" for name in ("sound", "out"))
+  assert out.read_bytes() == sound.read_bytes()
+  tensors = safetensors.numpy.load_file(sound)
+  for host in range(2):
+    seen = json.loads((tmp_path / f"seen{host}.json").read_text())
+    assert all(seen["read"][name] == x.size // 2 for name, x in tensors.items() if "proj" in name)
+    assert seen["read"]["model.embed_tokens.weight"] == 257 * 32 // 2
+    assert "q_proj.weight" in seen["refusal"] and ("On host 1" in seen["refusal"]) == (host == 0)
+    assert ("could_not_write" in seen) == (host == 0)
