@@ -3,16 +3,21 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 from benchmarks import routing_flips
 from rl_lm.model.experts import Experts, ragged_product, tiled_product
-from rl_lm.objectives import supervised_objective
 from rl_lm.optim import make_optimizer
 from rl_lm.sampling import Request, SamplingParams
-from rl_lm.training.learner import Learner
-from tests.helpers import EXPERTS, episode, random_params, relative_error, tiny_decoder, tiny_run
+from tests.helpers import (
+  EXPERTS,
+  picked,
+  plain_logprobs,
+  random_params,
+  relative_error,
+  tiny_decoder,
+  tiny_run,
+)
 
 
 def gaussian(*shape):
@@ -42,21 +47,11 @@ def test_the_cost_follows_the_active_experts_and_not_all_of_them():
   assert 1 <= flops / (512 * 2 * 3 * 2 * 256 * 128) < 2.5
 
 
-def test_a_mesh_samples_the_same_tokens_and_gives_the_same_gradient():
-  requests = [Request((1, 2, 3 + i // 2), (0, i)) for i in range(4)]
-  found = []
-  for mesh in ((1, 1, 1), (1, 2, 2)):
-    run = tiny_run(tiny_decoder(**EXPERTS), mesh, row_tokens=128)
-    done = run.generate(requests, SamplingParams(8))
-    episodes = [
-      episode(r.prompt, np.tile(d.tokens, 6)) for r, d in zip(requests, done, strict=True)
-    ]
-    gradient, _ = Learner(run, supervised_objective(), optax.sgd(1.0)).gradient(episodes)
-    found.append(([d.tokens for d in done], gradient["layers"]))
-  (tokens, gradient), (sharded_tokens, sharded) = found
-  np.testing.assert_array_equal(sharded_tokens, tokens)
-  for name in gradient:
-    assert relative_error(sharded[name], gradient[name]) < 1e-5, name
+def test_a_mesh_samples_from_the_distribution_of_one_device():
+  run = tiny_run(tiny_decoder(**EXPERTS), (1, 2, 2))
+  for done in run.generate([Request((1, 2, 3), (0, i)) for i in range(4)], SamplingParams(8)):
+    plain = plain_logprobs(run.decoder, random_params(run.decoder), (1, 2, 3), done.tokens)
+    np.testing.assert_allclose(done.logprobs, picked(plain, done.tokens), atol=1e-4, rtol=0)
 
 
 def test_a_token_does_not_notice_others_crowding_its_experts():

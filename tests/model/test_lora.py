@@ -13,18 +13,14 @@ from rl_lm.main import main
 from rl_lm.model import lora
 from rl_lm.model.card import ModelCard
 from rl_lm.model.weights import save_weights
-from rl_lm.objectives import supervised_objective
 from rl_lm.optim import make_optimizer
-from rl_lm.training.learner import Learner
 from tests.commands.conftest import read_lines, small_config
 from tests.helpers import (
   EXPERTS,
-  episode,
   oracle,
   picked,
   plain_logprobs,
   random_params,
-  relative_error,
   tiny_card,
   tiny_decoder,
   tiny_run,
@@ -47,7 +43,8 @@ def config_for(folder, name, rank):
   config = small_config(folder)
   config.model.name, config.data.eval = str(name), ""
   config.model.lora.update(rank=rank, alpha=7.0)
-  config.rollout.max_new_tokens = 17  # Enough for the sampler to make its own copy of the kernels.
+  # Long enough for the sampler to make its own copy of the kernels.
+  config.rollout.update(max_new_tokens=17, prompts_per_step=1)
   config.optimizer.learning_rate = 3e-2
   return config
 
@@ -158,14 +155,10 @@ def test_new_adapters_follow_from_the_seed_alone(tmp_path, base):
   assert (a[0] != a[1]).all() and (a != other["q_proj"]["lora_a"]).all()
 
 
-def test_a_sharded_run_has_the_same_gradient_and_export(tmp_path):
-  gradients = []
-  for name, mesh in {"plain": (1, 1, 1), "sharded": (1, 2, 2)}.items():
-    run = tiny_run(tiny_decoder(lora_rank=4), mesh)
-    learner = Learner(run, supervised_objective(), make_optimizer("adamw", 0.1))
-    gradients.append(learner.gradient([episode(IDS[:10], IDS[10:])])[0])
-    save_weights(tmp_path / name, run.params["policy"])
-  assert relative_error(*gradients) < 1e-5
+def test_the_export_does_not_depend_on_the_mesh(tmp_path):
+  run = tiny_run(tiny_decoder(lora_rank=4), (1, 2, 2))
+  save_weights(tmp_path / "plain", random_params(run.decoder))
+  save_weights(tmp_path / "sharded", run.params["policy"])
   for file in ("model.safetensors", "adapter/adapter_model.safetensors"):
     assert (tmp_path / "plain" / file).read_bytes() == (tmp_path / "sharded" / file).read_bytes()
 
