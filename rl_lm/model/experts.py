@@ -59,8 +59,8 @@ def _mix_on_each_device(
 
   Left to itself, the compiler would gather all tokens onto every device to sort them.
   """
-  mesh: Any = jax.typeof(kernels[0]).sharding.mesh
-  if mesh.size <= 1 or mesh.manual_axes:
+  mesh = meshes.mesh_of(kernels[0])
+  if mesh.size == 1:
     return _mix(x, weights, chosen, *kernels)
   tokens = meshes.sharding(mesh, x.shape, [meshes.ROWS]).spec
   (units,) = meshes.sharding(mesh, kernels[0].shape[-1:], ["tensor"]).spec
@@ -70,8 +70,7 @@ def _mix_on_each_device(
     return jax.lax.psum(_mix(*operands), units or ())
 
   specs = tokens, tokens, tokens, inward, inward, outward
-  sharded = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=tokens, check_vma=False)
-  return sharded(x, weights, chosen, *kernels)
+  return meshes.on_shards(mesh, on_device, specs, tokens)(x, weights, chosen, *kernels)
 
 
 def _mix(x: jax.Array, weights: jax.Array, chosen: jax.Array, *kernels: jax.Array) -> jax.Array:
