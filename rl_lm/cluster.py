@@ -71,13 +71,18 @@ def together() -> Iterator[None]:
       yield
       hosts.gather(None)  # Or a host could report success while another is about to fail.
   except BaseException as error:
-    cause = str(error) if isinstance(error, UserError | RunError) else repr(error)
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another host may have been first.
-      hosts.store().key_value_set(_ENDED, json.dumps([hosts.index(), cause]))
+    end_all(error)
     raise
   finally:
     done.set()
     watchdog.join(5)
+
+
+def end_all(error: BaseException) -> None:
+  """Has every host that is still running in a few seconds print `error`, and exit."""
+  cause = str(error) if isinstance(error, UserError | RunError) else repr(error)
+  with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another host may have been first.
+    hosts.store().key_value_set(_ENDED, json.dumps([hosts.index(), cause]))
 
 
 def leave(status: int) -> None:

@@ -1,11 +1,10 @@
 """Copies weights from the learner's devices to the sampler's."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from rl_lm import hosts
@@ -27,23 +26,31 @@ def hand_over(tree: PyTree, shardings: PyTree) -> Callable[[], PyTree]:
 
 def _copy_within_hosts(x: jax.Array, target: NamedSharding) -> jax.Array:
   """Not every backend can send between two sets of devices, so each host copies one slice."""
-  senders, receivers = (
-    sorted(where.device_set, key=lambda d: (d.process_index, d.id))
-    for where in (x.sharding, target)
-  )
-  cuts = math.lcm(len(senders), len(receivers))
-  axis = next((axis for axis, size in enumerate(x.shape) if size % cuts == 0), None)
-  slice_shape = [size // hosts.count() if i == axis else size for i, size in enumerate(x.shape)]
+  senders, receivers = _by_host(x.sharding), _by_host(target)
 
-  def along(devices: Sequence[Any], local: bool = False) -> NamedSharding:
-    kept = [d for d in devices if not local or d.process_index == jax.process_index()]
-    spec = ("devices" if i == axis else None for i in range(x.ndim))
-    return NamedSharding(Mesh(kept, ("devices",)), jax.P(*spec))
+  def evenness(axis: int) -> tuple[bool, ...]:
+    return tuple(x.shape[axis] % n == 0 for n in (hosts.count(), receivers.size, senders.size))
+
+  axis = max(range(x.ndim), key=evenness)
+  slices = hosts.count() if x.shape[axis] % hosts.count() == 0 else 1
+  slice_shape = [size // slices if i == axis else size for i, size in enumerate(x.shape)]
+
+  def over(devices: np.ndarray, local: bool = False) -> NamedSharding:
+    """Cuts by host, and where that divides evenly, by device too."""
+    cut = ("host", "chip") if x.shape[axis] % devices.size == 0 else "host" if slices > 1 else None
+    kept = devices[[jax.process_index()]] if local else devices
+    return NamedSharding(Mesh(kept, ("host", "chip")), jax.P(*[None] * axis, cut))
 
   def viewed(x: jax.Array, shape: Sequence[int], where: NamedSharding) -> jax.Array:
     parts = [shard.data for shard in x.addressable_shards]
     return jax.make_array_from_single_device_arrays(tuple(shape), where, parts)
 
-  own = viewed(jax.device_put(x, along(senders)), slice_shape, along(senders, local=True))
-  copied = jax.device_put(own, along(receivers, local=True), may_alias=False)
-  return viewed(copied, x.shape, along(receivers))
+  own = viewed(jax.device_put(x, over(senders)), slice_shape, over(senders, local=True))
+  copied = jax.device_put(own, over(receivers, local=True), may_alias=False)
+  return viewed(copied, x.shape, over(receivers))
+
+
+def _by_host(sharding: jax.sharding.Sharding) -> np.ndarray:
+  """Returns its devices, with a row for each host."""
+  devices = sorted(sharding.device_set, key=lambda device: (device.process_index, device.id))
+  return np.array(devices).reshape(hosts.count(), -1)

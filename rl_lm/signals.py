@@ -19,11 +19,12 @@ class Terminated(SystemExit):
 
 
 class _State(threading.local):
-  received = agreed = 0
+  agreed = 0
   deferring = False
 
 
 _state = _State()
+_received: list[int] = []  # The first signal, once there is one.
 _replaced: dict[int, Any] = {}
 _by_agreement = threading.Event()
 _stopped_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -102,12 +103,14 @@ def stop_thread(thread: threading.Thread) -> None:
 
 def pending() -> int:
   """Returns the signal that has asked this thread to stop, or 0."""
-  return signal.SIGTERM if threading.current_thread() in _stopped_threads else _state.received
+  if threading.current_thread() is threading.main_thread():
+    return _received[0] if _received else 0
+  return signal.SIGTERM if threading.current_thread() in _stopped_threads else 0
 
 
 def received() -> bool:
-  """Whether a signal has asked the run to stop."""
-  return bool(pending())
+  """Whether a signal has asked the run to stop. Any thread may ask."""
+  return bool(_received)
 
 
 def check() -> None:
@@ -120,7 +123,7 @@ def check() -> None:
 def _handle(number: int, frame: object) -> None:
   if received():
     return  # Schedulers and wrappers often deliver one SIGTERM twice.
-  _state.received = number
+  _received.append(number)
   signal.signal(signal.SIGINT, _replaced[signal.SIGINT])
   with contextlib.suppress(OSError):
     os.write(2, b"\nStopping. Another Ctrl-C quits at once, without saving.\n")
@@ -130,7 +133,8 @@ def _handle(number: int, frame: object) -> None:
 def _restore() -> None:
   while _replaced:
     signal.signal(*_replaced.popitem())
-  _state.received, _state.agreed, _state.deferring = 0, 0, False
+  _received.clear()
+  _state.agreed, _state.deferring = 0, False
 
 
 # A reward's process pool ends its workers with SIGTERM, which they must not hold back.

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import json
 import math
+import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,12 +20,14 @@ from absl import logging
 from rl_lm import hosts
 from rl_lm.checkpoints import bucket, files, sharing
 from rl_lm.checkpoints.checksums import SUMS, find_damage, write_checksums
-from rl_lm.errors import UserError
+from rl_lm.errors import RunError, UserError
 from rl_lm.types import PyTree
 
 FORMAT_VERSION = 1
 
 _RECORD, _ATTACHMENTS = "record.json", "attachments"
+# TensorStore reports a network's failure as a ValueError that names one of these statuses.
+_UNREACHABLE = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED")
 _WRITER = ThreadPoolExecutor(1, "checkpoints")
 
 
@@ -90,6 +93,8 @@ class Checkpoint:
     except (ValueError, KeyError, OSError) as error:
       if not self.path.exists():
         raise UserError(f"The training run has just pruned {self.path}. Try again.") from None
+      if _UNREACHABLE.search(str(error)):
+        raise RunError(f"Cannot read {self.path}: {str(error)[:400]}\nTry again.") from error
       raise UserError(
         f"{self.path} does not fit this model and optimizer. Use the ones that it was saved "
         f"with. Orbax says: {str(error)[:400]}"

@@ -47,7 +47,9 @@ class ExperienceQueue:
     """Waits for a group's column, and consumes nothing."""
     with self._changed:
       while column not in rows.columns:
-        self._wait(rows.batch)
+        if rows.batch in self._errors:
+          raise self._errors[rows.batch]
+        self._changed.wait()
       return rows.columns[column]
 
   def consume(self, task: str, columns: Sequence[str], batch: int) -> Iterator[Rows]:
@@ -76,15 +78,12 @@ class ExperienceQueue:
   def _next(self, task: str, columns: set[str], batch: int) -> Rows | None:
     with self._changed:
       while True:
+        if batch in self._errors:
+          raise self._errors[batch]
         for rows in self._groups[batch]:
           if task not in rows.consumed_by and columns <= rows.columns.keys():
             rows.consumed_by.add(task)
             return rows
-        if batch in self._ended and batch not in self._errors:
+        if batch in self._ended:
           return None
-        self._wait(batch)
-
-  def _wait(self, batch: int) -> None:
-    if batch in self._errors:
-      raise self._errors[batch]
-    self._changed.wait()
+        self._changed.wait()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rl_lm import hosts
+from rl_lm.errors import UserError
 from rl_lm.rollout.queue import ExperienceQueue, Rows
 from rl_lm.rollout.seams import Stateful
 from rl_lm.rollout.workers import Worker
@@ -80,4 +81,7 @@ def score_in_background(
       queue.write(rows, scored=group)
 
   worker.submit(score)
-  return [PendingGroup(queue, queue.add(batch, sampled=group), reward) for group in groups]
+  added = [queue.add(batch, sampled=group) for group in groups]
+  if len(added) != count:
+    raise UserError(f"The collector told run.score of {count} groups, but gave it {len(added)}.")
+  return [PendingGroup(queue, rows, reward) for rows in added]

@@ -15,6 +15,7 @@ class Worker:
   """Unlike a `ThreadPoolExecutor`'s, its thread can be stopped, or left behind if it hangs."""
 
   def __init__(self, name: str, threaded: bool) -> None:
+    self.threaded = threaded
     self._jobs: queue.SimpleQueue[tuple[Future, Callable[[], Any]] | None] = queue.SimpleQueue()
     self._thread = threading.Thread(target=self._work, name=name, daemon=True) if threaded else None
     if self._thread:
@@ -33,7 +34,7 @@ class Worker:
     """Waits for the jobs submitted so far."""
     self.submit(lambda: None).result()
 
-  def stop(self, seconds: float) -> None:
+  def stop(self, seconds: float | None) -> None:
     """Cuts the jobs short at their next check for signals, and waits for that at most so long."""
     if self._thread:
       signals.stop_thread(self._thread)

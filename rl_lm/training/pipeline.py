@@ -14,7 +14,7 @@ import jax
 from absl import logging
 from ml_collections import ConfigDict
 
-from rl_lm import hosts
+from rl_lm import cluster, hosts
 from rl_lm.checkpoints.store import Checkpoint
 from rl_lm.rollout import episode_bytes
 from rl_lm.rollout.queue import ExperienceQueue
@@ -63,14 +63,18 @@ class Pipeline:
     self._sampling = Worker("sampling", threaded=ahead and run.samples_apart)
     self._scoring = Worker("scoring", threaded=ahead)
     run.workers = [self._sampling, self._scoring]
+    patience: float | None = 5
     try:
       yield
+      patience = None  # An evaluation may be about to use the sampler and the reward.
+      if hosts.count() > 1:  # They could not all break off at one place.
+        run.wait_for_workers()
     finally:
       run.workers = []
       for batch in range(run.step, run.step + self._staleness + 1):
         self._queue.fail(batch, CancelledError())
-      self._sampling.stop(seconds=10)
-      self._scoring.stop(seconds=1)
+      self._sampling.stop(patience)
+      self._scoring.stop(patience and 1)
 
   def next_batch(self) -> tuple[list[Group], jax.Array | None]:
     """Returns the scored groups for step `run.step`, and their sampler's head."""
@@ -130,6 +134,13 @@ class Pipeline:
         groups = list(collect())
       except BaseException as error:
         self._queue.fail(batch, error)
+        # If this host alone has failed, the others' workers would wait for it for ever.
+        if (
+          self._sampling.threaded
+          and isinstance(error, Exception)
+          and not hosts.all_arrive(f"sampling/{batch}")
+        ):
+          cluster.end_all(error)
         raise
       self._scoring.submit(lambda: deliver(groups))
       return groups

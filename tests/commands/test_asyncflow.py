@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import rl_lm
+from rl_lm import signals
 from rl_lm.commands import models
 from rl_lm.errors import UserError
 from rl_lm.main import main
@@ -17,11 +18,12 @@ from rl_lm.optim import make_optimizer
 from rl_lm.rewards import make_reward
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.sources import UniformSource
+from rl_lm.rollout.workers import Worker
 from rl_lm.sampling import Completion
 from rl_lm.training.learner import Learner
 from rl_lm.training.state import State
 from tests.commands.conftest import command, read_lines, saved, varied
-from tests.helpers import picked, plain_logprobs
+from tests.helpers import episode, picked, plain_logprobs
 
 APART = {"mesh.sampler.devices": 1}
 PATIENCE = 60  # Seconds after which a wait counts as a deadlock.
@@ -213,6 +215,32 @@ def test_a_samplers_error_reaches_the_user_and_the_finished_steps_are_saved(
   assert not {"sampling", "scoring"} & {thread.name for thread in threading.enumerate()}
   rl_lm.train(config, "run", collector=lambda collect: collect)
   assert len(read_lines(Path("run/metrics.jsonl"))) == 5
+
+
+def test_scores_that_a_signal_may_have_spoiled_are_computed_again_on_the_worker():
+  def reward(completions, **kwargs):
+    if spoiled := not signals.received():
+      signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+      assert handled.wait(PATIENCE)
+    return [0.0 if spoiled else 1.0]
+
+  go, handled, worker = threading.Event(), threading.Event(), Worker("scoring", threaded=True)
+  with signals.handled():
+    with pytest.raises(signals.Terminated):
+      scores = worker.submit(lambda: go.wait() and make_reward(reward)([episode([1], [2])]))
+      go.set()
+      threading.Event().wait(PATIENCE)
+    handled.set()
+    assert scores.result()[0].total == 1
+  worker.stop(None)
+
+
+def test_a_collector_that_miscounts_its_groups_is_told(config, tmp_path):
+  def miscounting(collect):
+    return lambda examples, run: run.score(make_reward(varied), [], len(examples))
+
+  with pytest.raises(UserError, match="of 2 groups, but gave it 0"):
+    rl_lm.train(stale(config), tmp_path / "run", collector=miscounting)
 
 
 def test_a_collector_on_other_devices_cannot_use_the_learners(config, tmp_path):

@@ -37,8 +37,6 @@ def fault(run, metrics):
   """Does what the variable FAULT says, such as `host 1, step 3: SIGKILL`."""
   place, _, what = os.environ.get("FAULT", "").partition(": ")
   if place == f"host {hosts.index()}, step {run.step}":
-    if what == "raise":
-      raise MemoryError("out of luck")
     os.kill(os.getpid(), getattr(signal, what))
 
 
@@ -112,8 +110,19 @@ def test_two_hosts_stop_and_resume_and_match_one(flags, keys, devices, stop):
   assert relative_error(*(load_file(f"{w}/hf/model.safetensors") for w in ("run", "one"))) < 1e-5
 
 
-def test_one_hosts_error_ends_both(flags):
-  statuses, logs = on_two_hosts([*flags, "--config.data.eval="], "host 1, step 1: raise")
+def failing_on_host_1(collect):
+  def collect_or_fail(examples, run):
+    if hosts.index() == 1:
+      raise MemoryError("out of luck")
+    return collect(examples, run)
+
+  return collect_or_fail
+
+
+def test_an_error_in_one_hosts_worker_ends_both(flags):
+  flags += ["--config.data.eval=", "--config.rollout.max_staleness=1", APART]
+  flags += [f"--config.rollout.collector={__name__}:failing_on_host_1"]
+  statuses, logs = on_two_hosts(flags, devices=3)
   assert statuses == [1, 1], logs
   assert "Host 1 failed" in logs[0] and all("out of luck" in log for log in logs)
 
