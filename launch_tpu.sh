@@ -136,19 +136,7 @@ look() {
 
 # The slice.
 
-remember_slice() {
-  [[ $type && -z $dry_run ]] || return 0
-  (umask 077 && mkdir -p "$saved")
-  printf 'type=%s runtime=%s create=(%s)\n' \
-    "$(quote "$type")" "$(quote "$runtime")" "$(quote "${create[@]}")" >"$saved/slice"
-}
-
 request_slice() {
-  if [[ -z $type && ($replace || $command == resume) && -e $saved/slice ]]; then
-    [[ -z $runtime${create[*]} ]] || die "To change the slice, also pass --type."
-    # shellcheck source=/dev/null
-    source "$saved/slice"
-  fi
   look "NONE/$([[ $replace ]] && echo SUSPENDED || echo NONE)"
   while [[ $state == */SUSPENDING || $state == */DELETING || $state == PREEMPTED/ACTIVE ]]; do
     sleep 30
@@ -160,10 +148,7 @@ request_slice() {
       [[ $replace ]] || die "$name was preempted or has failed, and its request must be deleted" \
         "before it can be made again. Add --replace to do that."
       ;;
-    *)
-      [[ -e $saved/slice ]] || remember_slice
-      say "Reusing $name as it is." && return
-      ;;
+    *) say "Reusing $name as it is." && return ;;
   esac
   case $type in
     '') die "Creating $name needs a type. Pass --type=v5litepod-16, or another." ;;
@@ -177,7 +162,6 @@ request_slice() {
   [[ $state == NONE/NONE ]] || tpus queued-resources delete "$name" --quiet
   tpus queued-resources create "$name" "--node-id=$name" "--accelerator-type=$type" \
     "--runtime-version=$runtime" "${create[@]}"
-  remember_slice
 }
 
 await_slice() {
@@ -284,6 +268,8 @@ save() {
   mv "$saved/code.partial" "$saved/code.tar.gz"
   # With this date, a new slice gets the same versions of the libraries as the first.
   quote export "UV_EXCLUDE_NEWER=$(date -u +%Y-%m-%dT%H:%M:%SZ)" "${env[@]}" >"$saved/environment"
+  printf 'type=%s runtime=%s create=(%s)\n' \
+    "$(quote "$type")" "$(quote "$runtime")" "$(quote "${create[@]}")" >"$saved/slice"
   printf 'workdir=%s pip=(%s) flags=(%s)\n' \
     "$(quote "$workdir")" "$(quote "${pip[@]}")" "$(quote "${flags[@]}")" >"$saved/run"
 }
@@ -358,8 +344,9 @@ case $command in
     ;;
   resume)
     [[ -e $saved/run ]] || die "$saved holds no earlier start. Use start with the same flags."
+    [[ $type || -z $runtime${create[*]} ]] || die "To change the slice, also pass --type."
     # shellcheck source=/dev/null
-    source "$saved/run"
+    source "$saved/run" && { [[ $type ]] || source "$saved/slice"; }
     launch
     ;;
   create)

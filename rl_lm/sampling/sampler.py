@@ -99,18 +99,17 @@ class Sampler:
     """Describes what `stream` runs at its largest, given weights that are only described."""
     scheduler = Scheduler(requests, sampling, self._max_rows, self._devices)
     gather = self._gathers_once(params)
-    copy = params
-    if gather or self._decoder.dtype != jnp.float32:
-      copy = self._copy(params, gather)
+    copy = self._copy(params, gather)
+    if not gather:  # What is already of the right type is not copied.
+      copy = jax.tree.map(lambda old, new: old if old.dtype == new.dtype else new, params, copy)
     count, limit = len(scheduler.rows), sampling.max_new_tokens
     length = _prefix_bucket(max(len(request.prompt) - 1 for request in requests))
     prefixes = self._abstract_cache(scheduler.slots, length)
     cache = self._abstract_cache(count, limit)
     tokens = np.zeros((self._prefill_batch(prefixes), length), np.int32)
     held = {"sampler's weights": copy, "prefix cache": prefixes, "response cache": cache}
-    programs = [
-      Program("gather the sampler's weights", self._gather, (params,), makes=copy)
-    ] * gather
+    gathering = Program("gather the sampler's weights", self._gather, (params,), makes=copy)
+    programs = [gathering] if gather else []
     programs += [
       Program("prefill", self._prefill, (copy, prefixes, tokens, tokens[:, 0]), held),
       Program(

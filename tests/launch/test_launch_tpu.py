@@ -125,19 +125,6 @@ def test_a_preempted_request_is_replaced_only_when_asked_and_the_same_code_resum
   assert len(cloud.calls("delete")) == 1
 
 
-def test_a_replacement_is_like_the_slice_that_was_last_requested(cloud):
-  cloud("create", *SPOT)
-  cloud("start", "--type=v5litepod-16", "--", WORKDIR)  # It is reused, so it is still spot.
-  assert "=v2-alpha-tpuv5-lite --spot" in cloud("resume", "--replace", "--dry-run")
-  cloud("logs"), cloud("logs", "--worker=1")
-  cloud.preempt()
-  assert "also pass --type" in cloud("resume", "--replace", "--spot", status=2)
-  cloud("create", "--replace", "--type=v6e-8", "--create-flag=--reserved")
-  for words in (["resume"], ["start", "--", WORKDIR]):
-    output = cloud(words[0], "--replace", "--dry-run", *words[1:])
-    assert "=v6e-8 --runtime-version=v2-alpha-tpuv6e --reserved --zone" in output
-
-
 def test_starting_twice_starts_one_run(cloud):
   cloud.set(drops="worker_start")
   os.mkfifo(queue := cloud.folder / "wait")

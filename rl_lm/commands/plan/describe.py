@@ -1,0 +1,170 @@
+"""The programs that a config's run would compile, each at its largest, and what lies beside it."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from rl_lm import mesh as meshes
+from rl_lm.commands import models, resolve
+from rl_lm.data.packing import pack
+from rl_lm.errors import UserError
+from rl_lm.model import lora
+from rl_lm.model.architecture import Architecture
+from rl_lm.model.presets import architecture_of
+from rl_lm.model.tokenizer import byte_tokenizer
+from rl_lm.objectives import supervised_objective
+from rl_lm.programs import Program
+from rl_lm.sampling import Request, Sampler, SamplingParams
+from rl_lm.sampling.sampler import cast_matrices
+from rl_lm.training.learner import Learner
+from rl_lm.training.run import Run
+from rl_lm.types import Batch, Episode, Example, PyTree
+
+# Enough to fill any decode batch.
+_EVALUATION_PROMPTS = 4096
+
+
+def describe_run(config: ConfigDict, devices: Sequence[Any]) -> tuple[Run, list[Program]]:
+  """Returns a run with no weights, and its programs. No data or tokenizer is read."""
+  mesh, sampler_mesh = meshes.make_meshes(config.mesh, devices)
+  arch, rollout = _architecture(config), config.rollout
+  if rollout.max_new_tokens >= arch.context_length:
+    raise UserError(
+      f"rollout.max_new_tokens ({rollout.max_new_tokens}) leaves no room for a prompt in the "
+      f"model's context of {arch.context_length} tokens. Lower it."
+    )
+  run = Run(
+    models.learner_decoder(config, arch),
+    byte_tokenizer(),
+    mesh,
+    temperature=rollout.temperature,
+    row_tokens=config.rl.microbatch_tokens,
+    max_rows=rollout.max_rows,
+    sampler_mesh=sampler_mesh,
+    sampler_dtype=models.sampler_decoder(config, arch).dtype,
+  )
+  return run, [*_warm_start(config, run), *_rl(config, run)]
+
+
+def longest_prompt(config: ConfigDict, run: Run) -> int:
+  """Returns how many tokens a prompt may have."""
+  room = run.decoder.arch.context_length - config.rollout.max_new_tokens
+  return min(config.rollout.max_prompt_tokens, room)
+
+
+def _architecture(config: ConfigDict) -> Architecture:
+  if config.model.name in ("", models.SCRATCH):
+    return models.open_card(config).arch
+  arch = architecture_of(config.model.name)
+  return dataclasses.replace(arch, lora=lora.choose_lora(arch.projections, **config.model.lora))
+
+
+def _warm_start(config: ConfigDict, run: Run) -> Iterator[Program]:
+  if steps := config.supervised.steps:
+    optimizer = resolve.optimizer_of("supervised.optimizer", config.supervised.optimizer, steps)
+    learner = Learner(run, supervised_objective(), optimizer)
+    state = {"policy": run.abstract_params, "optimizer state": learner.abstract_state}
+    for program in learner.programs(_microbatch(config, run, {})):
+      yield _beside(state, program, ", warm start")
+
+
+def _rl(config: ConfigDict, run: Run) -> Iterator[Program]:
+  rollout, updates = config.rollout, config.rl.minibatches * config.rl.epochs
+  objective = resolve.objective_of(config)
+  optimizer = resolve.optimizer_of("optimizer", config.optimizer, config.rl.steps * updates)
+  learner = Learner(run, objective, optimizer, rollout.temperature, rollout.max_new_tokens)
+  trained, _ = lora.split(run.abstract_params)
+  yield Program(
+    "start the optimizer", learner.init_state, (trained,), {"policy": run.abstract_params}
+  )
+
+  # Each batch in flight keeps the head that sampled it. The gradient reads the oldest.
+  heads = [learner.abstract_sampler_head() for _ in range(rollout.max_staleness)]
+  state = {
+    "policy": run.abstract_params,
+    "optimizer state": learner.abstract_state,
+    "reference": _another(trained) if objective.needs_reference else None,
+    "heads of the batches ahead": heads,
+  }
+  given, beside = run.abstract_params, state
+  if run.samples_apart:
+    cast = jax.eval_shape(lambda p: cast_matrices(p, run.sampler_decoder.dtype), given)
+    given = meshes.abstract_weights(run.sampler_mesh, cast)
+    waiting = [_another(given) for _ in range(rollout.max_staleness)]
+    beside = {"weights handed over": [given, *waiting]}
+  yield from (
+    _beside(beside, program)
+    for program in _sampling(config, run, given, objective.needs_sampler_distribution)
+  )
+
+  columns = dict.fromkeys(["sampler_logprob", "sampler_entropy"], np.zeros((), np.float32))
+  if objective.needs_reference:
+    columns["reference_logprob"] = np.zeros((), np.float32)
+  if objective.needs_old and updates > 1:
+    columns["old_logprob"] = np.zeros((), np.float32)
+  if {"reference_logprob", "old_logprob"} & set(columns):
+    arguments = run.abstract_params, _microbatch(config, run, {})
+    held = {"sampler's head": learner.abstract_sampler_head()}
+    yield _beside(
+      state,
+      Program("log-probs", run.logprob_program, arguments, held, positions=arguments[1].mask.size),
+    )
+  if objective.needs_sampler_distribution:
+    columns["sampler_hidden"] = np.zeros(run.decoder.arch.width, run.sampler_decoder.dtype)
+  for program in learner.programs(_microbatch(config, run, columns)):
+    yield _beside(state, program)
+
+
+def _sampling(config: ConfigDict, run: Run, params: PyTree, keep_hidden: bool) -> Iterator[Program]:
+  sampler, rollout = run.generator, config.rollout
+  assert isinstance(sampler, Sampler)
+
+  def programs(prompts: int, samples: int, sampling: SamplingParams) -> list[Program]:
+    rest = (0,) * (longest_prompt(config, run) - 1)
+    distinct = [
+      (i, *rest) for i in range(min(prompts, 2 * rollout.max_rows + run.sampler_mesh.size))
+    ]
+    return sampler.programs(params, [Request(p, ()) for p in distinct] * samples, sampling)
+
+  training = dataclasses.replace(
+    models.training_sampling(config, run.tokenizer), keep_hidden=keep_hidden
+  )
+  yield from programs(rollout.prompts_per_step, rollout.group_size, training)
+  if config.data.eval or config.data.validation:
+    # With fewer samples of a prompt, more prompts lie in the prefix cache.
+    count = config.eval.max_examples or _EVALUATION_PROMPTS
+    for program in programs(
+      count, config.eval.samples, models.evaluation_sampling(config, run.tokenizer)
+    ):
+      if not program.makes:  # The weights are gathered as for training.
+        yield _beside({}, program, ", evaluation")
+
+
+def _microbatch(config: ConfigDict, run: Run, columns: Mapping[str, np.ndarray]) -> Batch:
+  """Describes the longest rows: full ones, or one whole episode if that is more."""
+  length = max(run.row_tokens, longest_prompt(config, run) - 1 + config.rollout.max_new_tokens)
+  zeros = np.zeros(length, np.int32)
+  values = {name: np.broadcast_to(x, (length, *x.shape)) for name, x in columns.items()}
+  episode = Episode(Example("", ""), (0,), zeros, zeros == 0, zeros, columns=values)
+  batch, _ = next(pack([episode], [1.0], length))
+
+  def on_every_device(x: np.ndarray) -> jax.ShapeDtypeStruct:
+    shape = run.rows, *x.shape[1:]
+    return jax.ShapeDtypeStruct(
+      shape, x.dtype, sharding=meshes.sharding(run.mesh, shape, [meshes.ROWS])
+    )
+
+  return jax.tree.map(on_every_device, batch)
+
+
+def _another(tree: PyTree) -> PyTree:
+  return jax.tree.map(copy.copy, tree)
+
+
+def _beside(held: Mapping[str, PyTree], program: Program, suffix: str = "") -> Program:
+  return dataclasses.replace(program, name=program.name + suffix, held={**held, **program.held})
