@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -50,7 +51,7 @@ def _copy_within_hosts(x: jax.Array, target: NamedSharding) -> jax.Array:
   return viewed(copied, x.shape, over(receivers))
 
 
-def _by_host(sharding: jax.sharding.Sharding) -> np.ndarray:
+def _by_host(sharding: Any) -> np.ndarray:
   """Returns its devices, with a row for each host."""
   devices = sorted(sharding.device_set, key=lambda device: (device.process_index, device.id))
   return np.array(devices).reshape(hosts.count(), -1)
