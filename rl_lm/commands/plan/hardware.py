@@ -75,7 +75,9 @@ def devices_of(topology: str) -> Sequence[Any]:
   try:
     name = f"{generation}:{'x'.join(map(str, shape))}"
     # As in the cloud, a chip's two cores are one device.
-    options = {"chip_config_name": "megacore"} if cores == 2 else {}
+    options: dict[str, Any] = {"chip_config_name": "megacore"} if cores == 2 else {}
+    if math.prod(shape) == 1:
+      options["chips_per_host_bounds"] = 1, 1, 1
     return topologies.get_topology_desc(name, "tpu", **options).devices
   except jax.errors.JaxRuntimeError as error:
     raise UserError(f"libtpu knows no slice {topology}. Choose another shape. {error}") from None
