@@ -4,7 +4,7 @@
   python -m rl_lm.main --config=gsm8k --workdir=runs/gsm8k
 
 Planned for one GPU of 40 GB, such as an A100. It has not run on one: on yours, the first command
-says in a few minutes whether it fits. The rate and the batch are usual ones, and are not tuned.
+says whether it fits. The rate and the batch are usual ones, and are not tuned.
 """
 
 from ml_collections import ConfigDict
