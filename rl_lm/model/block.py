@@ -1,7 +1,7 @@
 """One layer of the transformer."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -9,32 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from rl_lm.model.architecture import ATTENTION_PROJECTIONS, MLP_PROJECTIONS, Architecture
+from rl_lm.model.architecture import Architecture
 from rl_lm.model.experts import Experts, Router
 from rl_lm.model.lora import Lora, initial_a
-from rl_lm.model.products import KEPT, contract, precision_of, project_few
+from rl_lm.model.products import KEPT, contract, precision_of
+from rl_lm.model.unstacked import Unstacked
 from rl_lm.types import PyTree
-
-
-def with_unstacked_kernels(params: PyTree) -> PyTree:
-  """Adds each layer's kernels apart and transposed, which the decoder then multiplies by.
-
-  For a few rows on a CPU, cutting a kernel out of its stack and rearranging it costs more than the
-  product. The result has no gradient. Adapters are not merged in, as bfloat16 would lose them.
-  """
-  layers, names = params["layers"], ATTENTION_PROJECTIONS + MLP_PROJECTIONS
-  kernels = {name: layers[name]["kernel"] for name in names if name in layers}
-  apart = {name: [_transposed(k, i) for i in range(len(k))] for name, k in kernels.items()}
-  return {**params, "unstacked": apart}
-
-
-@jax.jit
-def _transposed(stack: jax.Array, number: jax.Array) -> jax.Array:
-  return jax.lax.optimization_barrier(stack[number]).T  # Fused, the two are slower.
-
-
-def _project_by_layer(number: jax.Array, matrices: Sequence[jax.Array], x: jax.Array) -> jax.Array:
-  return jax.lax.switch(number, [functools.partial(project_few, m) for m in matrices], x)
 
 
 class _Adapted(nn.Module):
@@ -73,16 +53,15 @@ class Block(nn.Module):
     """Takes tokens [N, width]. `attend` maps q, k and v [N, heads, d] to (output, cache)."""
     arch = self.arch
     norm = functools.partial(nn.RMSNorm, epsilon=arch.norm_eps, dtype=self.dtype)
+    copies = self.variables.get("unstacked")
+    products = Unstacked(copies, self.variables.get("params"), self.get_variable("layer", "number"))
 
     def dense(name: str, h: jax.Array, width: int, bias: bool) -> jax.Array:
-      matrices: Sequence[jax.Array] = self.get_variable("unstacked", name, ())
-      unstacked = functools.partial(
-        _project_by_layer, self.get_variable("layer", "number"), matrices
-      )
+      unstacked = functools.partial(products, name) if copies else None
       if name in arch.lora.targets:
         adapted = _Adapted(width, bias, self.dtype, arch.lora, name=name)
-        return checkpoint_name(adapted(h, unstacked if matrices else None), KEPT)
-      if matrices:
+        return checkpoint_name(adapted(h, unstacked), KEPT)
+      if unstacked:
         return (unstacked(h) + self.get_variable("params", name).get("bias", 0)).astype(self.dtype)
       module = nn.Dense(width, bias, self.dtype, precision=precision_of(self.dtype), name=name)
       return checkpoint_name(module(h), KEPT)

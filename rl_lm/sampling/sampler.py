@@ -1,6 +1,5 @@
 """Answers requests, running the device programs as the scheduler directs."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -12,10 +11,11 @@ from jax.sharding import Mesh, NamedSharding
 from rl_lm import hosts
 from rl_lm import mesh as meshes
 from rl_lm.buckets import bucket
+from rl_lm.memory import return_freed_memory
 from rl_lm.model.attention import BLOCK
-from rl_lm.model.block import with_unstacked_kernels
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.fused_attention import attention_for
+from rl_lm.model.unstacked import with_unstacked_kernels
 from rl_lm.programs import Program, device_bytes
 from rl_lm.sampling import steps
 from rl_lm.sampling.logits import SamplingParams
@@ -67,7 +67,7 @@ class Sampler:
     if not all(r.prompt and len(r.forced) <= sampling.max_new_tokens for r in requests):
       raise ValueError("A request needs a prompt, and may force at most max_new_tokens tokens.")
     scheduler = Scheduler(requests, sampling, self._max_rows, self._devices)
-    gather = self._gathers_once(params)
+    gather = self.gathers_once(params)
     params = self._gather(params) if gather else self._cast(params)
     decoding = self._for_decoding(params, sampling)
     longest = max(len(request.prompt) - 1 for request in requests)
@@ -91,14 +91,14 @@ class Sampler:
             yield row.index, row.completion()
     if decoding is not params:
       del decoding, prefixes, cache
-      _return_freed_memory()
+      return_freed_memory()
 
   def programs(
     self, params: PyTree, requests: Sequence[Request], sampling: SamplingParams
   ) -> list[Program]:
     """Describes what `stream` runs at its largest, given weights that are only described."""
     scheduler = Scheduler(requests, sampling, self._max_rows, self._devices)
-    gather = self._gathers_once(params)
+    gather = self.gathers_once(params)
     copy = self._copy(params, gather)
     if not gather:  # What is already of the right type is not copied.
       copy = jax.tree.map(lambda old, new: old if old.dtype == new.dtype else new, params, copy)
@@ -131,7 +131,7 @@ class Sampler:
       programs.append(Program("lengthen the cache", self._lengthen, (cache, limit), held))
     return programs
 
-  def _gathers_once(self, params: PyTree) -> bool:
+  def gathers_once(self, params: PyTree) -> bool:
     """Whether to join the fsdp shards before decoding, rather than for every token."""
     if self._mesh.shape["fsdp"] == 1:
       return False
@@ -205,12 +205,6 @@ class Sampler:
 
   def _cache_sharding(self, shape: Sequence[int]) -> NamedSharding:
     return meshes.sharding(self._mesh, shape, steps.CACHE_AXES)
-
-
-def _return_freed_memory() -> None:
-  """glibc holds on to small freed blocks, which the learner's large arrays cannot reuse."""
-  if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-    trim(0)
 
 
 def _prefix_bucket(length: int) -> int:
