@@ -32,8 +32,8 @@ def evaluate(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> d
     logging.warning("The run was trained on the reward %s, but reward.name is another.", own)
   environment = resolve.seam_of("rollout.environment", config.rollout.environment)
   sets = datasets.read_sets(config, config.data.eval, "test", reward.needs_answer)
-  card, run, encode = models.open_model(config, trained.workdir if trained else None)
-  limit = models.prompt_limit(config, card)
+  _, run, encode = models.open_model(config, trained.workdir if trained else None)
+  limit = models.prompt_limit(config, run)
   sets = {name: datasets.fitting(name, found, encode, limit) for name, found in sets.items()}
   evaluator = resolve.evaluator_of(config, sets, encode, reward, environment)
   assert evaluator is not None
@@ -54,7 +54,7 @@ def sample(config: ConfigDict, trained: Trained | None, prompts: Sequence[str] =
     examples = next(iter(datasets.read_sets(config, config.data.eval, "test", False).values()))
   environment = resolve.seam_of("rollout.environment", config.rollout.environment)
   card, run, encode = models.open_model(config, trained.workdir if trained else None)
-  examples = datasets.fitting("the input", examples, encode, models.prompt_limit(config, card))
+  examples = datasets.fitting("the input", examples, encode, models.prompt_limit(config, run))
   load_policy(config, trained, run)
   sampling = models.evaluation_sampling(config, card.tokenizer)
   collect = GroupCollector(

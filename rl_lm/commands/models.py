@@ -5,10 +5,12 @@ import os
 from pathlib import Path
 
 import jax
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.errors import UserError
+from rl_lm.memory import return_compilers_memory
 from rl_lm.mesh import make_meshes
 from rl_lm.model import lora
 from rl_lm.model.architecture import Architecture
@@ -26,28 +28,35 @@ SCRATCH = "scratch"
 
 def open_model(config: ConfigDict, trained: Workdir | None) -> tuple[ModelCard, Run, PromptEncoder]:
   """Returns all of the model but its weights. It is the `trained` workdir's, or `model.name`."""
-  rollout = config.rollout
   _keep_compiled_programs()
-  mesh, sampler_mesh = make_meshes(config.mesh)
+  return_compilers_memory()
+  meshes, data = make_meshes(config.mesh), config.data
   card = open_card(config, trained)
-  if rollout.max_new_tokens >= card.arch.context_length:
+  run = make_run(config, card.arch, card.tokenizer, *meshes)
+  return card, run, PromptEncoder(card.tokenizer, data.chat, data.system_prompt, data.instruction)
+
+
+def make_run(
+  config: ConfigDict, arch: Architecture, tokenizer: Tokenizer, mesh: Mesh, sampler_mesh: Mesh
+) -> Run:
+  """Returns a run with no weights. It touches no device."""
+  model, rollout = config.model, config.rollout
+  if rollout.max_new_tokens >= arch.context_length:
     raise UserError(
       f"rollout.max_new_tokens ({rollout.max_new_tokens}) leaves no room for a prompt in the "
-      f"model's context of {card.arch.context_length} tokens. Lower it."
+      f"model's context of {arch.context_length} tokens. Lower it."
     )
-  run = Run(
-    learner_decoder(config, card.arch),
-    card.tokenizer,
+  return Run(
+    Decoder(arch, DTYPES[model.dtype], model.remat),
+    tokenizer,
     mesh,
     seed=config.seed,
     temperature=rollout.temperature,
     row_tokens=config.rl.microbatch_tokens,
     max_rows=rollout.max_rows,
     sampler_mesh=sampler_mesh,
-    sampler_dtype=sampler_decoder(config, card.arch).dtype,
+    sampler_dtype=DTYPES[rollout.dtype or model.dtype],
   )
-  data = config.data
-  return card, run, PromptEncoder(card.tokenizer, data.chat, data.system_prompt, data.instruction)
 
 
 def open_card(config: ConfigDict, trained: Workdir | None = None) -> ModelCard:
@@ -66,20 +75,9 @@ def open_card(config: ConfigDict, trained: Workdir | None = None) -> ModelCard:
   return card.with_lora(**model["lora"], base=None if model["name"] == SCRATCH else model["name"])
 
 
-def learner_decoder(config: ConfigDict, arch: Architecture) -> Decoder:
-  """Returns the decoder that scores and trains."""
-  return Decoder(arch, DTYPES[config.model.dtype], config.model.remat)
-
-
-def sampler_decoder(config: ConfigDict, arch: Architecture) -> Decoder:
-  """Returns the decoder that samples, which may compute in another type."""
-  dtype = config.rollout.dtype or config.model.dtype
-  return learner_decoder(config, arch).clone(dtype=DTYPES[dtype])
-
-
-def prompt_limit(config: ConfigDict, card: ModelCard) -> int:
+def prompt_limit(config: ConfigDict, run: Run) -> int:
   """Returns the longest prompt that the config allows and that leaves room for its response."""
-  room = card.arch.context_length - config.rollout.max_new_tokens
+  room = run.decoder.arch.context_length - config.rollout.max_new_tokens
   return min(config.rollout.max_prompt_tokens, room)
 
 

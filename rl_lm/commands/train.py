@@ -192,7 +192,7 @@ def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, di
   card, run, encode = models.open_model(config, folder if folder.has_checkpoint else None)
   if generator:
     run.generator = generator(run.sampler_decoder, card.tokenizer, run.sampler_mesh)
-  fit = functools.partial(datasets.fitting, encode=encode, limit=models.prompt_limit(config, card))
+  fit = functools.partial(datasets.fitting, encode=encode, limit=models.prompt_limit(config, run))
   tester, validator = (
     resolve.evaluator_of(
       config, {n: fit(n, s) for n, s in sets.items()}, encode, scorer, environment

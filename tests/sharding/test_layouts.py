@@ -96,7 +96,7 @@ def test_the_same_tokens_from_weights_too_large_to_gather_and_a_cut_distribution
   monkeypatch.setattr(meshes, "device_memory", lambda device: 1000)
   monkeypatch.setattr(sampler, "with_unstacked_kernels", lambda params: params)
   monkeypatch.setattr(scheduler, "_SHORTEST_CACHE", 20)
-  sampling = SamplingParams(12, top_k=20, top_p=0.9)
+  sampling = SamplingParams(24, top_k=20, top_p=0.9)
   found, expected = (new_run(at).generate(REQUESTS[4:12], sampling) for at in (EVERY_AXIS, ONE))
   assert [done.tokens.tolist() for done in found] == [done.tokens.tolist() for done in expected]
 

@@ -32,7 +32,7 @@ def small_flags(folder, **changes):
   (folder / "config.json").write_text(json.dumps({**tiny_card().config, **SMALL, **changes}))
   keys = {"model.name": folder, "mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2}
   keys |= {"rollout.max_prompt_tokens": 100, "rollout.max_new_tokens": 300, "rollout.max_rows": 48}
-  keys |= {"rl.microbatch_tokens": 512, "optimizer.name": "adamw"}
+  keys |= {"rl.microbatch_tokens": 512}
   return ["--config=qwen3_8b_iso", "--mode=plan", *(f"--config.{k}={v}" for k, v in keys.items())]
 
 
@@ -51,7 +51,8 @@ def test_no_program_of_a_sharded_run_gathers_and_one_that_is_too_large_is_named(
   out = capsys.readouterr().out
   for name in ("start the optimizer", "prefill", "decode", "log-probs", "gradient", "update"):
     assert re.search(rf"^{name} +\d", out, re.MULTILINE)
-  assert "No program gathers" in out, out
+  assert "keeps 1/2 of the weights" in out and "Nothing else gathers" in out, out
+  assert "all-to-all" in compiled["start the optimizer"]  # ISO's matrices are dealt out.
   assert "It does not fit" in out and "times the chips" in out
   # The learner gathers each layer's MLP kernels in turn. The sampler has them already.
   kernel = re.compile(r"\[(1,)?32,64\]\S* all-gather")
@@ -187,9 +188,9 @@ def test_the_tpu_compiler_takes_every_program(tmp_path, real_compiler, monkeypat
   if not shutil.which("unshare") or subprocess.run([*offline, "true"]).returncode:
     pytest.skip("libtpu is only loaded where the network can be cut off.")
   monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # libtpu may be installed apart.
-  flags = [*small_flags(tmp_path, head_dim=128), "--config.optimizer.name=iso_adamw"]
+  flags = small_flags(tmp_path, head_dim=128)
   command = [*offline, sys.executable, "-m", "rl_lm.main", *flags, "--topology=v5e:2x4"]
   done = subprocess.run(command, capture_output=True, text=True)
   assert done.returncode == 0, done.stdout + done.stderr
   assert re.search(r"^gradient .* splash$", done.stdout, re.MULTILINE)
-  assert "No program gathers" in done.stdout and "of 15.75 GiB" in done.stdout
+  assert "Nothing else gathers" in done.stdout and "of 15.75 GiB" in done.stdout

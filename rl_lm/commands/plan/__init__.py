@@ -9,6 +9,8 @@ from rl_lm.commands.plan.hardware import devices_of
 from rl_lm.commands.plan.measure import Measured, measure_all
 from rl_lm.errors import UserError
 from rl_lm.programs import device_bytes
+from rl_lm.sampling import Sampler
+from rl_lm.training.run import Run
 
 GIB = 2**30
 
@@ -46,7 +48,8 @@ def plan(config: ConfigDict, topology: str | None = None) -> int:
   print(f"\nThe peak is in '{peak.program.name}', which holds: {listed}.")
   faults = [f"'{one.program.name}' {fault}" for one in found for fault in one.gathers]
   if run.mesh.size > 1 and all(one.compiled for one in found):
-    print(*faults or ["No program gathers a sharded stack of weights, or all logits."], sep="\n")
+    print(_samplers_weights(run))
+    print(*faults or ["Nothing else gathers a sharded stack of weights, or all logits."], sep="\n")
   if limit is None:
     print(f"It needs {peak.total / GIB:.2f} GiB on each device. These report no limit.")
     return int(bool(faults))
@@ -56,3 +59,11 @@ def plan(config: ConfigDict, topology: str | None = None) -> int:
   for change in advise(config, run, over, limit):
     print(f"- {change}")
   return int(bool(over or faults))
+
+
+def _samplers_weights(run: Run) -> str:
+  assert isinstance(run.generator, Sampler)
+  _, fsdp, tensor = run.sampler_mesh.shape.values()
+  if fsdp > 1 and not run.generator.gathers_once(run.abstract_params):
+    return "The sampler gathers each layer for every token, which is slow. Raise its tensor axis."
+  return f"The sampler keeps {f'1/{tensor}' if tensor > 1 else 'all'} of the weights on each chip."

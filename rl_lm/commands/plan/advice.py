@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from ml_collections import ConfigDict
 
 from rl_lm import mesh as meshes
-from rl_lm.commands.plan.describe import longest_prompt
+from rl_lm.commands.models import prompt_limit
 from rl_lm.commands.plan.measure import Measured
 from rl_lm.programs import device_bytes
 from rl_lm.training.run import Run
@@ -21,6 +21,8 @@ def advise(config: ConfigDict, run: Run, over: Sequence[Measured], limit: int) -
   changes: list[str] = []
   if sampling := [one for one in over if _CACHES[0] in one.parts]:
     changes += _for_sampling(run, sampling, limit)
+  if run.samples_apart and all("weights handed over" in one.parts for one in over):
+    return [*changes, "Give the sampler more chips, along mesh.sampler.tensor or .fsdp."]
   if any(one.program.name.startswith(("gradient", "log-probs")) for one in over):
     changes += _for_passes(config, run)
   return [*changes, *_for_state(config, run, max(one.total for one in over) / limit)]
@@ -34,16 +36,19 @@ def _for_sampling(run: Run, over: Sequence[Measured], limit: int) -> Iterator[st
 
   devices = meshes.device_count(run.sampler_mesh, meshes.ROWS)
   if (rows := int(min(map(rows_that_fit, over)) // devices * devices)) > 0:
-    yield f"Lower rollout.max_rows to about {rows}. The results stay the same."
+    yield f"Lower rollout.max_rows to about {rows}. Only rounding changes."
   tensor, kv_heads = run.sampler_mesh.shape["tensor"], run.decoder.arch.kv_heads
   if kv_heads % tensor:
     yield f"Make the tensor axis divide the {kv_heads} key heads, or each chip caches them all."
+  elif kv_heads % (2 * tensor) == 0 and run.sampler_mesh.size > tensor:
+    key = "mesh.sampler.tensor" if run.samples_apart else "mesh.tensor"
+    yield f"Raise {key} to {2 * tensor}, which halves the sampler's weights on each chip."
 
 
 def _for_passes(config: ConfigDict, run: Run) -> Iterator[str]:
   if not config.model.remat:
     yield "Set model.remat=True, which keeps only each layer's input for the backward pass."
-  episode = longest_prompt(config, run) + config.rollout.max_new_tokens
+  episode = prompt_limit(config, run) + config.rollout.max_new_tokens
   if config.rl.microbatch_tokens > episode:
     yield f"Lower rl.microbatch_tokens, as far as {episode}: one episode is never split."
   if (

@@ -12,7 +12,6 @@ from ml_collections import ConfigDict
 from rl_lm import mesh as meshes
 from rl_lm.commands import models, resolve
 from rl_lm.data.packing import pack
-from rl_lm.errors import UserError
 from rl_lm.model import lora
 from rl_lm.model.architecture import Architecture
 from rl_lm.model.presets import architecture_of
@@ -31,30 +30,9 @@ _EVALUATION_PROMPTS = 4096
 
 def describe_run(config: ConfigDict, devices: Sequence[Any]) -> tuple[Run, list[Program]]:
   """Returns a run with no weights, and its programs. No data or tokenizer is read."""
-  mesh, sampler_mesh = meshes.make_meshes(config.mesh, devices)
-  arch, rollout = _architecture(config), config.rollout
-  if rollout.max_new_tokens >= arch.context_length:
-    raise UserError(
-      f"rollout.max_new_tokens ({rollout.max_new_tokens}) leaves no room for a prompt in the "
-      f"model's context of {arch.context_length} tokens. Lower it."
-    )
-  run = Run(
-    models.learner_decoder(config, arch),
-    byte_tokenizer(),
-    mesh,
-    temperature=rollout.temperature,
-    row_tokens=config.rl.microbatch_tokens,
-    max_rows=rollout.max_rows,
-    sampler_mesh=sampler_mesh,
-    sampler_dtype=models.sampler_decoder(config, arch).dtype,
-  )
+  layouts = meshes.make_meshes(config.mesh, devices)
+  run = models.make_run(config, _architecture(config), byte_tokenizer(), *layouts)
   return run, [*_warm_start(config, run), *_rl(config, run)]
-
-
-def longest_prompt(config: ConfigDict, run: Run) -> int:
-  """Returns how many tokens a prompt may have."""
-  room = run.decoder.arch.context_length - config.rollout.max_new_tokens
-  return min(config.rollout.max_prompt_tokens, room)
 
 
 def _architecture(config: ConfigDict) -> Architecture:
@@ -105,9 +83,9 @@ def _rl(config: ConfigDict, run: Run) -> Iterator[Program]:
   columns = dict.fromkeys(["sampler_logprob", "sampler_entropy"], np.zeros((), np.float32))
   if objective.needs_reference:
     columns["reference_logprob"] = np.zeros((), np.float32)
-  if objective.needs_old and updates > 1:
+  if objective.needs_old and (updates > 1 or rollout.max_staleness):
     columns["old_logprob"] = np.zeros((), np.float32)
-  if {"reference_logprob", "old_logprob"} & set(columns):
+  if objective.needs_reference or ("old_logprob" in columns and not rollout.max_staleness):
     arguments = run.abstract_params, _microbatch(config, run, {})
     held = {"sampler's head": learner.abstract_sampler_head()}
     yield _beside(
@@ -125,7 +103,7 @@ def _sampling(config: ConfigDict, run: Run, params: PyTree, keep_hidden: bool) -
   assert isinstance(sampler, Sampler)
 
   def programs(prompts: int, samples: int, sampling: SamplingParams) -> list[Program]:
-    rest = (0,) * (longest_prompt(config, run) - 1)
+    rest = (0,) * (models.prompt_limit(config, run) - 1)
     distinct = [
       (i, *rest) for i in range(min(prompts, 2 * rollout.max_rows + run.sampler_mesh.size))
     ]
@@ -147,7 +125,7 @@ def _sampling(config: ConfigDict, run: Run, params: PyTree, keep_hidden: bool) -
 
 def _microbatch(config: ConfigDict, run: Run, columns: Mapping[str, np.ndarray]) -> Batch:
   """Describes the longest rows: full ones, or one whole episode if that is more."""
-  length = max(run.row_tokens, longest_prompt(config, run) - 1 + config.rollout.max_new_tokens)
+  length = max(run.row_tokens, models.prompt_limit(config, run) - 1 + config.rollout.max_new_tokens)
   zeros = np.zeros(length, np.int32)
   values = {name: np.broadcast_to(x, (length, *x.shape)) for name, x in columns.items()}
   episode = Episode(Example("", ""), (0,), zeros, zeros == 0, zeros, columns=values)
