@@ -6,6 +6,7 @@ The processes that tests start inherit all of this but the device count.
 import gc
 import importlib.metadata
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -27,6 +28,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # The workers inherit it too, and s
     OPENBLAS_NUM_THREADS="1",
     PYTHONPATH=os.pathsep.join(map(str, (_TESTS / "subprocesses", _TESTS.parent))),
   )
+else:
+  sys.modules.pop("torch", None)  # sitecustomize.py hides it, but a worker needs the oracle.
 gc.set_threshold(100_000)  # Imports and tracing make millions of objects, and few cycles.
 
 import jax  # noqa: E402
