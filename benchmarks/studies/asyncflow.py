@@ -13,10 +13,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.studies.quickstart import SEEDS, print_table, train
+from benchmarks.studies.quickstart import print_table, run_arms
 
 ARMS: dict[str, dict[str, Any]] = {
-  f"{mask or 'no'}_mask_{lag}": {"trust_region.criterion": mask, "rollout.max_staleness": lag}
+  f"{mask or 'no'}_mask_{lag}": {
+    "trust_region.criterion": mask,
+    "rollout.max_staleness": lag,
+    "eval.ban_abstention": False,
+  }
   for mask in ("", "combined")
   for lag in (0, 1, 8)
 }
@@ -40,17 +44,5 @@ def figures(folder: Path, results: Mapping[str, Any]) -> dict[str, float]:
   }
 
 
-def main() -> None:
-  found: dict[str, list[dict[str, float]]] = {arm: [] for arm in ARMS}
-  for seed in SEEDS:
-    root = Path(sys.argv[1]) / f"seed_{seed}"
-    train(root / "warm_start", seed, {"rl.steps": 0, "data.eval": ""})
-    warm = {"model.name": str(root / "warm_start/hf"), "supervised.steps": 0}
-    for arm, changes in ARMS.items():
-      results = train(root / arm, seed, warm | changes | {"eval.ban_abstention": False})
-      found[arm].append(figures(root / arm, results))
-  print_table(found)
-
-
 if __name__ == "__main__":
-  main()
+  print_table(run_arms(Path(sys.argv[1]), ARMS, figures))

@@ -10,7 +10,7 @@ import contextlib
 import json
 import statistics
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,14 +64,24 @@ def print_table(columns: Mapping[str, Sequence[Mapping[str, float]]]) -> None:
     print(f"| {row} |", " | ".join(cells), "|")
 
 
-def main() -> None:
-  found: dict[str, list[dict[str, float]]] = {arm: [] for arm in ARMS}
+def run_arms(
+  folder: Path,
+  arms: Mapping[str, Mapping[str, Any]],
+  describe: Callable[[Path, Mapping[str, Any]], dict[str, float]],
+) -> dict[str, list[dict[str, float]]]:
+  """Trains every arm from each seed's warm start, and returns the arms' figures by seed."""
+  found: dict[str, list[dict[str, float]]] = {arm: [] for arm in arms}
   for seed in SEEDS:
-    root = Path(sys.argv[1]) / f"seed_{seed}"
+    root = folder / f"seed_{seed}"
     train(root / "warm_start", seed, {"rl.steps": 0, "data.eval": ""})
     warm = {"model.name": str(root / "warm_start/hf"), "supervised.steps": 0}
-    for arm, changes in ARMS.items():
-      found[arm].append(figures(root / arm, train(root / arm, seed, warm | changes)))
+    for arm, changes in arms.items():
+      found[arm].append(describe(root / arm, train(root / arm, seed, {**warm, **changes})))
+  return found
+
+
+def main() -> None:
+  found = run_arms(Path(sys.argv[1]), ARMS, figures)
   print_table({f"Seed {seed}": [run] for seed, run in zip(SEEDS, found["quickstart"], strict=True)})
   print_table(found)
 
