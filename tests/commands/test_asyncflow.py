@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from pathlib import Path
 
 import jax
@@ -229,7 +230,8 @@ def test_scores_that_a_signal_may_have_spoiled_are_computed_again_on_the_worker(
     with pytest.raises(signals.Terminated):
       scores = worker.submit(lambda: go.wait() and make_reward(reward)([episode([1], [2])]))
       go.set()
-      threading.Event().wait(PATIENCE)
+      for _ in range(100 * PATIENCE):  # One long wait would miss a signal that came as it began.
+        time.sleep(0.01)
     handled.set()
     assert scores.result()[0].total == 1
   worker.stop(None)
