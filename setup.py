@@ -23,6 +23,7 @@ setup(
     "importlib-resources>=6.5,<8",  # tensorflow-datasets imports it without declaring it.
     "jax>=0.10.0,<0.13",
     "jinja2>=3.1,<4",
+    "matplotlib>=3.9,<4",
     "math-verify>=0.8,<0.10",
     "ml-collections>=1.1,<2",
     "msgpack>=1.1,<2",

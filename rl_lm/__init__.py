@@ -9,7 +9,8 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-_FUNCTIONS = {"train": "rl_lm.commands.train", "load_config": "rl_lm.config"}
+_COMMANDS = ("train", "sweep", "merge", "diagnose", "frontier", "cascade")
+_FUNCTIONS = {"load_config": "rl_lm.config"} | {n: f"rl_lm.commands.{n}" for n in _COMMANDS}
 
 
 def __getattr__(name: str) -> Any:

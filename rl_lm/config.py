@@ -1,5 +1,6 @@
 """Every config key with its default, and the finding and checking of configs."""
 
+import copy
 import difflib
 import json
 import math
@@ -191,6 +192,21 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> Iterato
       yield from flatten(value, f"{prefix}{key}.")
     else:
       yield f"{prefix}{key}", value
+
+
+def changed(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
+  """Returns a checked copy with new values for some dotted keys."""
+  config, keys = copy.deepcopy(config), dict(flatten(config))
+  for key, value in flatten(changes):
+    if key not in keys:
+      raise unknown_key(key, config)
+    try:
+      config.update_from_flattened_dict({key: _tuples(value)})
+    except TypeError:
+      example = "a number" if keys[key] is None else f"a value such as {keys[key]!r}"
+      raise UserError(f"{key} is {value!r}, but must be {example}.") from None
+  check_config(config)
+  return config
 
 
 def unknown_key(key: str, config: ConfigDict) -> UserError:

@@ -4,7 +4,7 @@ import collections
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -22,7 +22,7 @@ _FREE = (
   *("reward.timeout", "reward.patience", "reward.allow_none"),
 )
 # Until RL has a checkpoint, only what shaped the warm start is fixed.
-_WARM_START = (
+WARM_START = (
   *("seed", "recipe", "model.", "supervised.", "data.chat", "data.system_prompt"),
   *("data.instruction", "rollout.max_prompt_tokens", "reward.answer_format", "eval.level_field"),
 )
@@ -78,15 +78,21 @@ def check_inputs_are_safe(workdir: Workdir, config: ConfigDict) -> None:
   """Checks that neither the model nor a data file lies where the workdir's own files go."""
   if bucket.holds(workdir.path):
     return  # Models and data are never read from there.
-  root, values = workdir.path.resolve(), dict(flatten(config))
+  root = workdir.path.resolve()
+  for key, source in local_inputs(config):
+    place = os.path.relpath(os.path.realpath(source), root).partition(os.sep)[0]
+    if _OUR_NAMES.fullmatch(place) or (place, key) == (".", "model.name"):
+      raise UserError(
+        f"{key} is {source}, where the workdir {workdir.path} keeps its own files, so the run "
+        "would overwrite it. Choose a new workdir."
+      )
+
+
+def local_inputs(config: ConfigDict) -> Iterator[tuple[str, str]]:
+  """Yields each local model and data file that the config names, after its key."""
   for key in ("model.name", "data.train", "data.eval", "data.validation", "supervised.data"):
-    for source in filter(os.path.exists, map(os.path.expanduser, _parts(values[key]))):
-      place = os.path.relpath(os.path.realpath(source), root).partition(os.sep)[0]
-      if _OUR_NAMES.fullmatch(place) or (place, key) == (".", "model.name"):
-        raise UserError(
-          f"{key} is {source}, where the workdir {workdir.path} keeps its own files, so the run "
-          "would overwrite it. Choose a new workdir."
-        )
+    for source in filter(os.path.exists, map(os.path.expanduser, _parts(config[key]))):
+      yield key, source
 
 
 def _parts(value: str) -> list[str]:
@@ -123,7 +129,7 @@ def _rl_has_saved(workdir: Workdir) -> bool:
 
 
 def _check_unchanged(workdir: Workdir, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-  fixed = "" if _rl_has_saved(workdir) else _WARM_START
+  fixed = "" if _rl_has_saved(workdir) else WARM_START
   changes = [
     f"{key} was {_shown(saved.get(key))} and is now {_shown(now.get(key))}"
     for key in {**saved, **now}

@@ -117,9 +117,13 @@ def holder() -> str:
   return f"process {os.getpid()} on {socket.gethostname()}"
 
 
-def in_use(folder: Path, other: str) -> UserError:
+class InUse(UserError):
+  """Another process holds the folder."""
+
+
+def in_use(folder: Path, other: str) -> InUse:
   """Returns the refusal of a second writer."""
-  return UserError(
+  return InUse(
     f"The workdir {folder} is in use by {other}. Wait for it, stop it, or choose another workdir."
   )
 

@@ -108,7 +108,7 @@ def test_the_modes_in_turn(flags, tmp_path, capsys):
     ("--config.reward.timeout=-1", "reward.timeout"),
     ("--config.rl.hooks=functools:partial", "created with no arguments"),
     ("--prompt=Hello", "--mode=sample"),
-    ("--checkpoint=best", "Training resumes the newest"),
+    ("--checkpoint=best", "--mode=eval, sample or export"),
     ("rl.steps=3", "not a flag"),
   ],
 )
