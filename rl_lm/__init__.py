@@ -10,7 +10,11 @@ from typing import Any
 __version__ = "0.1.0"
 
 _COMMANDS = ("train", "sweep", "merge", "diagnose", "frontier", "cascade")
-_FUNCTIONS = {"load_config": "rl_lm.config"} | {n: f"rl_lm.commands.{n}" for n in _COMMANDS}
+_FUNCTIONS = {
+  "load_config": "rl_lm.config",
+  "ask": "rl_lm.commands.cascade",
+  **{name: f"rl_lm.commands.{name}" for name in _COMMANDS},
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -29,7 +29,7 @@ _MODE_FLAGS: dict[str, tuple[str, Callable[..., Any], str]] = {
   "seeds": ("sweep frontier", flags.DEFINE_list, "such as 0,1,2"),
   "base": ("merge diagnose", flags.DEFINE_string, "a hub id, a model's folder or a workdir"),
   "experts": ("merge diagnose", flags.DEFINE_list, "the models that were tuned from the base"),
-  "method": ("merge", flags.DEFINE_string, "iso, or a baseline such as ties"),
+  "method": ("merge cascade", flags.DEFINE_string, "such as iso or ties, and cascade or vote"),
   "option": ("merge diagnose", flags.DEFINE_multi_string, "NAME=VALUE, such as density=0.5"),
   "penalties": ("frontier", flags.DEFINE_list, "the error penalties, such as 0,1,5"),
   "models": ("cascade", flags.DEFINE_list, "the models to ask, the most cautious first"),
@@ -37,8 +37,11 @@ _MODE_FLAGS: dict[str, tuple[str, Callable[..., Any], str]] = {
 }
 _NEEDED = {"merge": "base experts", "diagnose": "base experts", "cascade": "models"}
 # The keys that can name code, among those that each mode reads.
-_GRADING_CODE = ("reward.name", "reward.checker", "rollout.environment")
-_CODE_KEYS = {"eval": _GRADING_CODE, "cascade": _GRADING_CODE, "sample": ("rollout.environment",)}
+_CODE_KEYS = {
+  "eval": ("reward.name", "reward.checker", "rollout.environment"),
+  "cascade": ("reward.checker", "rollout.environment"),
+  "sample": ("rollout.environment",),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,12 +157,14 @@ def _overridden(config: ConfigDict, rest: Sequence[str]) -> tuple[ConfigDict, fl
 
 def _mode_flags(values: flags.FlagValues) -> dict[str, Any]:
   mode = values.mode
-  if not values.workdir and mode not in ("sample", "plan"):
+  if not values.workdir and mode not in ("sample", "cascade", "plan"):
     raise UserError("No workdir is named. Pass --workdir=DIR; --help shows the other flags.")
   found = {name: values[name].value for name in _MODE_FLAGS if values[name].present}
   for name in found:
     if mode not in (modes := _MODE_FLAGS[name][0]).split():
       raise UserError(f"--{name} is for --mode={_either(modes)}, but the mode is {mode}.")
+  if mode == "cascade" and "prompt" in found and values.workdir:
+    raise UserError("A cascade prints its answers to --prompt, and saves nothing. Drop --workdir.")
   for name in _NEEDED.get(mode, "").split():
     if not found.get(name):
       raise UserError(f"--mode={mode} needs --{name}: {_MODE_FLAGS[name][2]}.")

@@ -19,8 +19,12 @@ from rl_lm.evaluation.report import write_report
 def run_mode(
   mode: str, config: ConfigDict, path: str | None, model_named: bool, /, **arguments: Any
 ) -> None:
-  """`arguments` are the mode's own flags. Only `sample` works without a workdir."""
-  if mode in ("eval", "sample", "export") or not path:
+  """`arguments` are the mode's own flags. Only `sample` and `cascade` need no workdir."""
+  if mode == "cascade" and not path:
+    from rl_lm.commands.cascade import print_answers
+
+    print_answers(config, **arguments)
+  elif mode in ("eval", "sample", "export") or not path:
     _use_model(mode, config, Workdir(path) if path else None, model_named, **arguments)
   elif mode == "train":
     train(config, path)
