@@ -29,16 +29,12 @@ from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seams import Annotator, Collector, Environment, Generator, Hook, PromptSource
 from rl_lm.rollout.sources import UniformSource
 from rl_lm.rollout.wrappers import WRAPPERS
-from rl_lm.training.built_ins import (
-  MeasureSpectrum,
-  old_logprobs,
-  reference_logprobs,
-  sampler_as_old,
-)
+from rl_lm.training.built_ins import old_logprobs, reference_logprobs, sampler_as_old
 from rl_lm.training.evaluator import Validation
 from rl_lm.training.health import WarnIfNotLearning
 from rl_lm.training.job import Job
 from rl_lm.training.method import Method
+from rl_lm.training.spectra import MeasureSpectrum
 from rl_lm.types import Advantage, Example, Loss, Objective
 from rl_lm.user_code import resolve as resolve_name
 
@@ -212,8 +208,8 @@ def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, di
     annotators.insert(0, old_logprobs)
   if validator:
     hooks.insert(0, Validation(validator, folder.evaluations, config.eval.every))
-  if config.optimizer.measure_spectrum_every:
-    hooks.insert(0, MeasureSpectrum(config.optimizer.measure_spectrum_every, rl.steps))
+  if every := config.optimizer.measure_spectrum_every:
+    hooks.insert(0, MeasureSpectrum(folder.evaluations, every, rl.steps))
   method = Method(
     source(fit("data.train", examples)),
     collector(plain_collector) if collector else plain_collector,

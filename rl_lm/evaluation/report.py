@@ -31,10 +31,10 @@ polyline {fill: none; stroke: #1a66b3; stroke-width: 1.5; stroke-linecap: round}
 
 
 @by_first
-def write_report(workdir: Path) -> Path:
+def write_report(workdir: str | Path, runs: Sequence[str | Path] | Mapping[str, Any] = ()) -> Path:
   """Writes `report.html` from whichever of the run's logs exist, and returns its path."""
   workdir = bucket.as_path(workdir)
-  if not workdir.is_dir():
+  if not runs and not workdir.is_dir():
     raise UserError(f"{workdir} is not a folder. Give the --workdir of a run.")
   title = _text(workdir.name if bucket.holds(workdir) else workdir.resolve().name)
   path = workdir / "report.html"
@@ -42,6 +42,15 @@ def write_report(workdir: Path) -> Path:
     raise UserError(f"The report would overwrite {path}, which is not rl_lm's. Move it.")
   page = [f"{_HEAD}<title>{title}</title>"]
   page += [f"<style>{_STYLE}</style><h1>{title}</h1>"]
+  named = runs if isinstance(runs, Mapping) else {str(run): run for run in runs}
+  for label, folder in (named or {"": workdir}).items():
+    page += [f"<h1>{_text(label)}</h1>", *_sections(bucket.as_path(folder))]
+  write_bytes(path, "\n".join(page).encode(errors="replace"))
+  return path
+
+
+def _sections(workdir: Path) -> list[str]:
+  page: list[str] = []
   if (workdir / "eval.json").exists():
     page += _evaluation(read_json(workdir / "eval.json"))
   if curves := list(_curves(_records(workdir / "metrics.jsonl"))):
@@ -49,8 +58,7 @@ def write_report(workdir: Path) -> Path:
   if samples := list(_records(workdir / "samples.jsonl", last=_SAMPLES)):
     rows = ([sample.get(column) for column in _SAMPLE_COLUMNS] for sample in samples)
     page += ["<h2>Latest samples</h2>", _table(_SAMPLE_COLUMNS, rows)]
-  write_bytes(path, "\n".join(page).encode(errors="replace"))
-  return path
+  return page
 
 
 def _records(path: Path, last: int | None = None) -> Iterator[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Advantages, losses and trust regions as pure functions, which know of no model or config."""
 
 from rl_lm.objectives.advantages import ADVANTAGES, dr_grpo, group_advantage, grpo, rloo
-from rl_lm.objectives.bounds import error_bounds
+from rl_lm.objectives.bounds import error_bounds, estimate_bounds
 from rl_lm.objectives.kl import KL_ESTIMATORS, k1, k2, k3, weighted_k3
 from rl_lm.objectives.policy import policy_objective
 from rl_lm.objectives.preferences import bradley_terry_loss, dpo_loss, ipo_loss
@@ -47,6 +47,7 @@ __all__ = [
   "episode_sum",
   "episode_weights",
   "error_bounds",
+  "estimate_bounds",
   "expectile_loss",
   "gae",
   "group_advantage",

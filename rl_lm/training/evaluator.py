@@ -96,7 +96,7 @@ def forget_evaluations(folder: Path, after: int) -> None:
     for path in list(folder.glob("*.json")):
       kind, _, step = path.stem.partition("-")
       if step.isdecimal() and int(step) > after:
-        if kind == "validation":
+        if kind in ("validation", "spectra"):
           path.unlink()
         elif kind == "test":
           path.rename(files.unused(folder, f"replaced-{path.stem}-{{}}.json"))

@@ -17,6 +17,7 @@ from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.training.evaluator import Evaluator
 from rl_lm.training.rl import Method
 from rl_lm.training.run import Run
+from rl_lm.training.spectra import save_spectra
 from rl_lm.training.stage import Stage
 from rl_lm.types import Example, PyTree
 
@@ -47,8 +48,10 @@ class Job:
     return Stage(self.workdir, name, steps, self.config)
 
   def evaluate_before(self) -> None:
-    """Evaluates the policy that RL is about to start from."""
+    """Evaluates the policy that RL is about to start from, and saves its spectra."""
     self.run.step = 0
+    if self.config.optimizer.measure_spectrum_every:
+      save_spectra(self.run, self.workdir.evaluations)
     if self.test:
       self.test.evaluate(self.run, self.workdir.evaluations / "test-0.json")
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +14,18 @@ from rl_lm import hosts
 from rl_lm.data.packing import pack
 from rl_lm.mesh import abstract_weights, shard_rows
 from rl_lm.model import lora
-from rl_lm.objectives import episode_weights
+from rl_lm.objectives import episode_weights, estimate_bounds
 from rl_lm.optim.optimizers import BoundedOptimizer
 from rl_lm.optim.spreading import sharded_as
 from rl_lm.programs import Program
 from rl_lm.training.run import Run
-from rl_lm.types import Batch, Episode, Objective, PyTree, Tally
+from rl_lm.types import Batch, Episode, Objective, PyTree, Tally, TokenStats
 
 # Adam squares a gradient, and ISO first multiplies it by singular values. Neither may overflow.
 _LARGEST_NORM = 1e12
+
+# A microbatch's metrics, and its `_divergences`.
+_Results: TypeAlias = tuple[Mapping[str, Tally], jax.Array | None]
 
 
 @jax.jit
@@ -81,20 +85,28 @@ class Learner:
   def gradient(
     self, episodes: Sequence[Episode], sampler_head: jax.Array | None = None
   ) -> tuple[PyTree, list[Mapping[str, Tally]]]:
-    """Returns the minibatch's gradient, and each microbatch's metrics and share of the loss."""
+    """Returns the minibatch's gradient, and each microbatch's metrics and share of the loss.
+
+    The first also has the estimates of the error bounds, which are of the minibatch as a whole.
+    """
     run = self.run
     lengths = np.array([episode.chosen.sum() for episode in episodes], int)
     # Denominators are fixed before anything is skipped, so skipping changes no result.
     weights = episode_weights(self.objective.reduction, lengths, self._max_new_tokens)
     needed = [i for i, episode in enumerate(episodes) if self._has_gradient(episode)]
     coefficients = {name: np.float32(value) for name, value in run.coefficients.items()}
-    gradient, tallies = self._zeros(), []
-    for batch, _ in pack([episodes[i] for i in needed], weights[needed], run.row_tokens, run.rows):
-      gradient, metrics = self._accumulate(
+    episodes = [episodes[i] for i in needed]
+    gradient, results, places = self._zeros(), [], []
+    for batch, place in pack(episodes, weights[needed], run.row_tokens, run.rows):
+      gradient, result = self._accumulate(
         gradient, run.params["policy"], shard_rows(run.mesh, batch), coefficients, sampler_head
       )
-      tallies.append(metrics)
-    return gradient, hosts.fetch(tallies)
+      results.append(result)
+      places.append(place)
+    if not results:
+      return gradient, []
+    (first, *rest), divergences = zip(*hosts.fetch(results), strict=True)
+    return gradient, [first | _bound_tallies(episodes, divergences, places), *rest]
 
   def update(
     self, episodes: Sequence[Episode], sampler_head: jax.Array | None = None
@@ -153,23 +165,24 @@ class Learner:
     batch: Batch,
     coefficients: Mapping[str, jax.Array],
     sampler_head: jax.Array | None,
-  ) -> tuple[PyTree, Mapping[str, Tally]]:
+  ) -> tuple[PyTree, _Results]:
     trained, frozen = lora.split(params)
 
-    def loss_of(trained: PyTree) -> tuple[PyTree, Mapping[str, Tally]]:
+    def loss_of(trained: PyTree) -> tuple[PyTree, _Results]:
       params = lora.join(trained, frozen)
       stats, out = self.run.batch_stats(params, batch, self._temperature, sampler_head)
       loss, metrics = self.objective.loss(stats, batch, coefficients)
       # A share of the loss counts no sample: the minibatch as a whole counts one.
-      return (loss, out.layer_weights), {**metrics, "loss": Tally(loss, 0)}
+      metrics = {**metrics, "loss": Tally(loss, 0)}
+      return (loss, out.layer_weights), (metrics, _divergences(stats, batch))
 
-    _, backward, metrics = jax.vjp(loss_of, trained, has_aux=True)
+    _, backward, results = jax.vjp(loss_of, trained, has_aux=True)
     # The layers' gradients are added into their running sum in place.
     (gradient,) = backward((jnp.ones(()), total["layers"]))
     others = {
       name: optax.tree.add(total[name], gradient[name]) for name in total if name != "layers"
     }
-    return gradient | others, metrics
+    return gradient | others, results
 
   def _step(self, params: PyTree, state: PyTree, gradient: PyTree) -> tuple[PyTree, PyTree, PyTree]:
     with sharded_as(self._shardings):
@@ -183,3 +196,27 @@ class Learner:
     applied = jnp.stack([all_finite(new[0]), *sound]).all()
     params, state = optax.tree.where(applied, new, (params, state))
     return params, state, applied
+
+
+def _divergences(stats: TokenStats, batch: Batch) -> jax.Array | None:
+  """Stacks the arguments of `estimate_bounds` that are known, shape [R, L, 1 or 3]."""
+  if "sampler_logprob" not in batch.columns:
+    return None
+  known = stats.logprob - batch.columns["sampler_logprob"], stats.sampler_kl, stats.sampler_tv
+  return jnp.stack([x for x in known if x is not None], axis=-1)
+
+
+def _bound_tallies(
+  episodes: Sequence[Episode],
+  divergences: Sequence[np.ndarray | None],
+  places: Sequence[Mapping[int, tuple[int, slice]]],
+) -> dict[str, Tally]:
+  """Puts the episodes back in their order, so that the packing has no say in the result."""
+  found = {
+    index: values[place][episodes[index].chosen].T
+    for values, own in zip(divergences, places, strict=True)
+    for index, place in own.items()
+    if values is not None and not episodes[index].off_policy
+  }
+  columns = zip(*(found[index] for index in sorted(found)), strict=True)
+  return {name: Tally(x, 1) for name, x in estimate_bounds(*columns).items()} if found else {}

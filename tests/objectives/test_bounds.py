@@ -1,7 +1,9 @@
+import itertools
+
 import numpy as np
 import pytest
 
-from rl_lm.objectives import error_bounds
+from rl_lm.objectives import error_bounds, estimate_bounds
 
 
 def enumerate_responses(sampler, policy, rewards):
@@ -62,8 +64,13 @@ def test_no_bound_is_below_the_true_error(length):
   for step in np.geomspace(1e-3, 1, 40):
     sampler, other = ([rng.dirichlet(np.ones(3), 3**t) for t in range(length)] for _ in range(2))
     policy = [(1 - step) * p + step * q for p, q in zip(sampler, other, strict=True)]
-    gain, surrogate, known = enumerate_responses(sampler, policy, rng.random(3**length))
-    assert abs(gain - surrogate) <= min(error_bounds(**known).values()) + 1e-12
+    gains, surrogates, known = enumerate_responses(sampler, policy, np.eye(3**length))
+    # The error is linear in the rewards, so the worst pays 1 wherever a response adds to it.
+    worst = max((sign * (gains - surrogates)).clip(0).sum() for sign in (1, -1))
+    unknown_maxima = known | dict(max_kl=np.inf, max_tv=None)
+    only_kl = {name: known[name] for name in ("length", "max_kl", "sequence_kl")}
+    for given in (known, unknown_maxima, only_kl):
+      assert all(worst <= bound + 1e-12 for bound in error_bounds(**given).values())
 
 
 def test_one_token_has_no_error():
@@ -76,6 +83,45 @@ def test_the_adaptive_bounds_contain_the_others_as_worst_cases():
   assert bounds["adaptive_tv"] == pytest.approx(bounds["coupling"])
 
 
-def test_a_negative_divergence_is_refused():
-  with pytest.raises(ValueError, match="KL"):
-    error_bounds(3, -0.1, 0.1)
+@pytest.mark.parametrize(
+  "wrong", [dict(max_kl=-0.1), dict(max_tv=np.nan), dict(sequence_tv=-1), dict(mean_tv=np.ones(1))]
+)
+def test_an_impossible_divergence_is_refused(wrong):
+  with pytest.raises(ValueError, match=f"KL|{next(iter(wrong))}"):
+    error_bounds(**dict(length=3, max_kl=0.1, sequence_kl=0.1) | wrong)
+
+
+# A fair coin draws each of the eight responses once, so their means are the expectations.
+COINS = [np.log(ratios) for ratios in itertools.product((1.2, 0.8), repeat=3)]
+
+
+def test_estimates_from_every_response_are_the_true_bounds():
+  found = estimate_bounds(COINS, [np.full(3, 0.020410997)] * 8, [np.full(3, 0.1)] * 8)
+  expected = {"divergence/sequence_kl": 0.061233, "divergence/sequence_tv": 0.148}
+  expected |= {"bound/classical_kl": 0.122466, "bound/pinsker_marginal_tv": 0.097556}
+  expected |= {"bound/mixed_kl": 0.212117, "bound/mixed_tv": 0.1776, "bound/unified": 0.097147}
+  assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-6)
+
+
+def test_sampled_estimates_assume_the_worst_of_the_maxima():
+  expected = {"divergence/sequence_kl": 0.061233, "divergence/sequence_tv": 0.148}
+  expected |= {"bound/mixed_kl": 12 * (0.061233 / 2) ** 0.5, "bound/mixed_tv": 12 * 0.148}
+  expected |= {"bound/adaptive": 4 * (0.1 + 0.1), "bound/unified": 0.8}
+  assert estimate_bounds(COINS) == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_episode_has_no_divergence_after_its_end():
+  tvs = [np.array([0.1, 0.2, 0.05]), np.array([0.3])]
+  kls = [np.array([0.1, 0.2, -1e-9]), np.array([0.5])]
+  found = estimate_bounds([np.log([0.5, 1, 1]), np.zeros(1)], kls, tvs)
+  # The mean TVs are 0.2, 0.1 and 0.025, and the weights min(0.6, 0.707), min(0.3, 0.5) and 0.
+  assert found["bound/adaptive"] == pytest.approx(4 * (0.2 * 0.6 + 0.1 * 0.3))
+  names = ("max_kl", "max_tv", "sequence_kl", "sequence_tv")
+  assert [found[f"divergence/{name}"] for name in names] == pytest.approx([0.5, 0.3, 0.4, 0.25])
+
+
+@pytest.mark.filterwarnings("error")
+def test_estimates_from_extreme_ratios():
+  tvs = [estimate_bounds([np.full(2, x)])["divergence/sequence_tv"] for x in (-900, 0.1, 900)]
+  assert tvs == pytest.approx([1, np.expm1(0.2) / 2, 1])
+  assert estimate_bounds([np.array([0, np.nan])]) == estimate_bounds([np.zeros(0)]) == {}

@@ -55,6 +55,17 @@ def expected_gradient(reduction):
   return plain_gradient(EPISODES, WEIGHTS[reduction])
 
 
+@functools.cache
+def expected_bound():
+  """The sampled adaptive bound: 4 times the TVs of all positions but the last."""
+  run, ratios = tiny_run(), np.ones((4, 30))
+  for row, e in zip(ratios, EPISODES, strict=True):
+    logprobs = plain_logprobs(run.decoder, run.params["policy"], e.context, e.tokens)
+    row[: len(e.tokens)] = np.exp(picked(logprobs, e.tokens) + 5)
+  tvs = np.maximum((1 - ratios).clip(0).mean(0), np.abs(1 - ratios).mean(0) / 2)
+  return 4 * tvs[:-1].sum()
+
+
 @pytest.mark.parametrize(
   ("mesh", "row_tokens", "microbatches"),
   [
@@ -72,6 +83,7 @@ def test_microbatches_and_devices_give_the_plain_gradient(mesh, row_tokens, micr
     learner.objective = dataclasses.replace(learner.objective, reduction=reduction)
     gradient, tallies = learner.gradient(EPISODES)
     assert len(tallies) == microbatches
+    assert means(tallies)["bound/adaptive"] == pytest.approx(expected_bound(), rel=1e-4)
     assert relative_error(gradient, expected_gradient(reduction)) < 1e-5
 
 
@@ -179,3 +191,15 @@ def test_exact_masking_rebuilds_the_distribution_of_the_policy_that_sampled():
   metrics = means(judge(float(np.median(kl.max(1)))).gradient(episodes, head)[1])
   assert metrics["sampler_kl"] == pytest.approx(kl.mean(), rel=1e-4)
   assert metrics["acceptance"] == 0.5
+
+  # The bounds cover rejected episodes too, but no observation, and nothing off the policy.
+  episodes[0] = dataclasses.replace(episodes[0], off_policy=True)
+  episodes[1:] = [dataclasses.replace(e, chosen=np.arange(6) != 2) for e in episodes[1:]]
+  tv = np.abs(np.exp(old) - np.exp(distributions())).sum(-1) / 2
+  kl, tv = (np.delete(x[1:], 2, axis=1) for x in (kl, tv))
+  metrics = means(learner.gradient(episodes, head)[1])
+  weights = [min(1, n * tv.max(), (n * kl.max() / 2) ** 0.5) for n in (4, 3, 2, 1, 0)]
+  assert metrics["acceptance"] == 0
+  assert metrics["bound/adaptive"] == pytest.approx(4 * tv.mean(0) @ weights, rel=1e-4)
+  assert metrics["bound/classical_kl"] == pytest.approx(20 * kl.max(), rel=1e-4)
+  assert metrics["divergence/sequence_kl"] == pytest.approx(kl.sum(1).mean(), rel=1e-4)
