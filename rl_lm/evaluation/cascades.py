@@ -1,11 +1,44 @@
-"""What to expect from asking models in turn until one does not abstain (arXiv 2511.11500)."""
+"""Asking models in turn until one does not abstain (arXiv 2511.11500), and what to expect of it."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rl_lm.errors import UserError
+from rl_lm.types import Episode, Example, Group
+
+# (examples, responses to each) -> groups of new responses.
+Sample: TypeAlias = Callable[[Sequence[Example], int], Sequence[Group]]
+
+
+class Decision(NamedTuple):
+  """The response that stands for a prompt, and how many were sampled to reach it."""
+
+  episode: Episode
+  queries: int
+
+
+class Cascade:
+  """The responses so far to each example. The first that does not abstain is the last."""
+
+  def __init__(self, examples: Sequence[Example], abstains: Callable[[Episode], bool]) -> None:
+    self._examples, self._abstains = examples, abstains
+    self._responses: list[list[Episode]] = [[] for _ in examples]
+    self.undecided = list(range(len(examples)))
+
+  def ask(self, sample: Sample) -> None:
+    """Adds a stage: one response from `sample` to each example that has only had abstentions."""
+    if self.undecided:
+      groups = sample([self._examples[place] for place in self.undecided], 1)
+      for place, (episode,) in zip(self.undecided, groups, strict=True):
+        self._responses[place].append(episode)
+      self.undecided = [p for p in self.undecided if self._abstains(self._responses[p][-1])]
+
+  def decisions(self, stages: int) -> list[Decision]:
+    """Returns where each example stood after this many stages."""
+    return [Decision(asked[:stages][-1], len(asked[:stages])) for asked in self._responses]
 
 
 class CascadeRates(NamedTuple):
