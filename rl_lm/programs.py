@@ -1,13 +1,47 @@
-"""A device program with its arguments only described, so that it can be compiled and measured."""
+"""Device programs: sharing them between the runs of a process, and describing them for a plan.
+
+Tracing a program again is most of what a small run costs, even with the compilation cache full.
+"""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
 
 import jax
 
 from rl_lm.types import PyTree
+
+T = TypeVar("T")
+
+_BUILT: set[Hashable] = set()
+
+
+@functools.lru_cache(maxsize=128)
+def _kept(make: Callable[..., Any], *arguments: Hashable) -> Any:
+  return make(*arguments)
+
+
+def shared(make: Callable[..., T], *arguments: Hashable) -> T:
+  """Returns `make(*arguments)`, or what an equal call made. That must hold no weights."""
+  return _kept(make, *arguments)
+
+
+def shared_if_built(make: Callable[..., T], seam: Any, *arguments: Hashable) -> T:
+  """Like `shared`, but only for a `seam` from `build_once`.
+
+  A user's function is traced anew in each run, as it may read a variable that has since changed.
+  """
+  built = any(seam is known for known in _BUILT)
+  return shared(make, seam, *arguments) if built else make(seam, *arguments)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def build_once(build: Callable[..., Any], /, **options: Hashable) -> Any:
+  """Returns one object for equal options, which alone must decide what that object computes."""
+  _BUILT.add(built := build(**options))
+  return built
 
 
 @dataclasses.dataclass(frozen=True)

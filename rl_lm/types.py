@@ -183,7 +183,7 @@ Loss: TypeAlias = Callable[
 ]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Objective:
   """A loss, and what the loop must prepare for it.
 

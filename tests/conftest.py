@@ -3,6 +3,7 @@
 The processes that tests start inherit all of this but the device count.
 """
 
+import functools
 import gc
 import importlib.metadata
 import os
@@ -41,6 +42,20 @@ jax.config.update("jax_num_cpu_devices", 8)
 def real_compiler(monkeypatch):
   """Makes the processes that a test starts compile as a user's do."""
   monkeypatch.delenv("XLA_FLAGS")
+
+
+@pytest.fixture
+def own_programs(monkeypatch):
+  """Keeps the test's programs apart from those that the process shares."""
+  monkeypatch.setattr("rl_lm.programs._kept", functools.cache(lambda make, *args: make(*args)))
+
+
+@pytest.fixture
+def quick_warm_starts(monkeypatch):
+  """For `:tiny` runs, whose warm start is most of their cost. See warm_starts.py."""
+  from tests import warm_starts
+
+  warm_starts.share(monkeypatch)
 
 
 def pytest_collection_modifyitems(items):

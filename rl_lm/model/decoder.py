@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from rl_lm import mesh as meshes
 from rl_lm.model import lora
@@ -19,6 +20,7 @@ from rl_lm.model.architecture import Architecture
 from rl_lm.model.block import Block
 from rl_lm.model.products import KEPT
 from rl_lm.model.rope import rotate
+from rl_lm.programs import shared
 from rl_lm.types import PyTree
 
 
@@ -139,7 +141,21 @@ class Decoder(nn.Module):
   @nn.nowrap
   def abstract_params(self) -> PyTree:
     """Returns the weights' shapes, without allocating them."""
-    return jax.eval_shape(lambda: self.random_params(jax.random.key(0)))
+    return jax.eval_shape(shared(_random_params, self))
+
+  @nn.nowrap
+  def random_params_on(self, mesh: Mesh, key: jax.Array) -> PyTree:
+    """Returns fresh weights, born sharded."""
+    return shared(_random_params_program, self, mesh)(key)
+
+
+def _random_params(decoder: Decoder) -> Callable[[], PyTree]:
+  return lambda: decoder.random_params(jax.random.key(0))
+
+
+def _random_params_program(decoder: Decoder, mesh: Mesh) -> Callable[[jax.Array], PyTree]:
+  shardings = meshes.weight_shardings(mesh, decoder.abstract_params())
+  return jax.jit(decoder.random_params, out_shardings=shardings)
 
 
 def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from rl_lm import hosts
 from rl_lm import mesh as meshes
@@ -16,7 +16,7 @@ from rl_lm.model.attention import BLOCK
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.fused_attention import attention_for
 from rl_lm.model.unstacked import with_unstacked_kernels
-from rl_lm.programs import Program, device_bytes
+from rl_lm.programs import Program, device_bytes, shared
 from rl_lm.sampling import steps
 from rl_lm.sampling.logits import SamplingParams
 from rl_lm.sampling.rows import Completion, Request
@@ -46,11 +46,7 @@ class Sampler:
     self._decoder, self._mesh, self._decode_text, self._max_rows = decoder, mesh, decode, max_rows
     self._devices = meshes.device_count(mesh, meshes.ROWS)
     self._cast = functools.partial(cast_matrices, dtype=decoder.dtype)
-    self._gather = jax.jit(lambda params: meshes.gather_weights(mesh, params, self._cast))
-    self._prefill = jax.jit(self._prefill_program, donate_argnames="prefixes")
-    self._decode = jax.jit(self._decode_program, static_argnums=0, donate_argnames="cache")
-    self._keep_rows = jax.jit(lambda cache, kept: self._pin(steps.keep_rows(cache, kept)))
-    self._lengthen = jax.jit(self._lengthen_program, static_argnums=1)
+    self._programs = shared(_Programs, decoder, mesh)
 
   def generate(
     self, params: PyTree, requests: Sequence[Request], sampling: SamplingParams
@@ -68,7 +64,7 @@ class Sampler:
       raise ValueError("A request needs a prompt, and may force at most max_new_tokens tokens.")
     scheduler = Scheduler(requests, sampling, self._max_rows, self._devices)
     gather = self.gathers_once(params)
-    params = self._gather(params) if gather else self._cast(params)
+    params = self._programs.gather(params) if gather else self._cast(params)
     decoding = self._for_decoding(params, sampling)
     longest = max(len(request.prompt) - 1 for request in requests)
     prefixes = self._new_cache(scheduler.slots, _prefix_bucket(longest))
@@ -77,10 +73,12 @@ class Sampler:
       hosts.check_stop()
       prefixes = self._fill(params, prefixes, scheduler.admit())
       if (kept := scheduler.shrink()) is not None:
-        cache = self._keep_rows(cache, kept)
+        cache = self._programs.keep_rows(cache, kept)
       if scheduler.grow():
-        cache = self._lengthen(cache, scheduler.cache_length)
-      cache, *results = self._decode(sampling, decoding, prefixes, cache, scheduler.inputs())
+        cache = self._programs.lengthen(cache, scheduler.cache_length)
+      cache, *results = self._programs.decode(
+        sampling, decoding, prefixes, cache, scheduler.inputs()
+      )
       drawn, taken = hosts.fetch(results)
       for place, row in enumerate(scheduler.rows):
         if row:
@@ -108,13 +106,15 @@ class Sampler:
     cache = self._abstract_cache(count, limit)
     tokens = np.zeros((self._prefill_batch(prefixes), length), np.int32)
     held = {"sampler's weights": copy, "prefix cache": prefixes, "response cache": cache}
-    gathering = Program("gather the sampler's weights", self._gather, (params,), makes=copy)
+    gathering = Program(
+      "gather the sampler's weights", self._programs.gather, (params,), makes=copy
+    )
     programs = [gathering] if gather else []
     programs += [
-      Program("prefill", self._prefill, (copy, prefixes, tokens, tokens[:, 0]), held),
+      Program("prefill", self._programs.prefill, (copy, prefixes, tokens, tokens[:, 0]), held),
       Program(
         "decode",
-        self._decode,
+        self._programs.decode,
         (sampling, copy, prefixes, cache, scheduler.inputs()),
         held,
         positions=count,
@@ -122,13 +122,13 @@ class Sampler:
     ]
     if smaller := scheduler.smaller_size(count):
       kept = np.zeros(smaller, np.int32)
-      programs.append(Program("drop finished rows", self._keep_rows, (cache, kept), held))
+      programs.append(Program("drop finished rows", self._programs.keep_rows, (cache, kept), held))
     if (before := scheduler.cache_length) < limit:
       while 2 * before < limit:
         before *= 2
       cache = self._abstract_cache(count, before)
       held = held | {"response cache": cache}
-      programs.append(Program("lengthen the cache", self._lengthen, (cache, limit), held))
+      programs.append(Program("lengthen the cache", self._programs.lengthen, (cache, limit), held))
     return programs
 
   def gathers_once(self, params: PyTree) -> bool:
@@ -158,12 +158,36 @@ class Sampler:
       tokens = np.zeros((count, prefixes.keys.shape[3]), np.int32)
       for row, slot in zip(tokens, slots.tolist(), strict=True):
         row[: len(by_slot[slot])] = by_slot[slot]
-      prefixes = self._prefill(params, prefixes, tokens, slots)
+      prefixes = self._programs.prefill(params, prefixes, tokens, slots)
     return prefixes
 
   def _prefill_batch(self, prefixes: Cache) -> int:
     _, slot_count, _, length, _ = prefixes.keys.shape
     return min(max(_PREFILL_TOKENS // length, 1) * self._devices, slot_count)
+
+  def _new_cache(self, count: int, length: int) -> Cache:
+    abstract = self._abstract_cache(count, length)
+    return Cache(*(jnp.zeros(x.shape, x.dtype, device=x.sharding) for x in abstract))
+
+  def _abstract_cache(self, count: int, length: int) -> PyTree:
+    arch, dtype = self._decoder.arch, self._decoder.dtype
+    shape = arch.layers, count, arch.kv_heads, length, arch.head_dim
+    sharding = meshes.sharding(self._mesh, shape, steps.CACHE_AXES)
+    halves: PyTree = (jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for _ in range(2))
+    return Cache(*halves)
+
+
+class _Programs:
+  """The jitted functions, which all samplers of one decoder on one mesh share."""
+
+  def __init__(self, decoder: Decoder, mesh: Mesh) -> None:
+    self._decoder, self._mesh = decoder, mesh
+    cast = functools.partial(cast_matrices, dtype=decoder.dtype)
+    self.gather = jax.jit(lambda params: meshes.gather_weights(mesh, params, cast))
+    self.prefill = jax.jit(self._prefill_program, donate_argnames="prefixes")
+    self.decode = jax.jit(self._decode_program, static_argnums=0, donate_argnames="cache")
+    self.keep_rows = jax.jit(lambda cache, kept: self._pin(steps.keep_rows(cache, kept)))
+    self.lengthen = jax.jit(self._lengthen_program, static_argnums=1)
 
   def _prefill_program(
     self, params: PyTree, prefixes: Cache, tokens: jax.Array, slots: jax.Array
@@ -187,24 +211,10 @@ class Sampler:
     room = [(0, 0)] * 3 + [(0, length - cache.keys.shape[3]), (0, 0)]
     return self._pin(Cache(*(jnp.pad(x, room) for x in cache)))
 
-  def _new_cache(self, count: int, length: int) -> Cache:
-    abstract = self._abstract_cache(count, length)
-    return Cache(*(jnp.zeros(x.shape, x.dtype, device=x.sharding) for x in abstract))
-
-  def _abstract_cache(self, count: int, length: int) -> PyTree:
-    arch, dtype = self._decoder.arch, self._decoder.dtype
-    shape = arch.layers, count, arch.kv_heads, length, arch.head_dim
-    halves: PyTree = (
-      jax.ShapeDtypeStruct(shape, dtype, sharding=self._cache_sharding(shape)) for _ in range(2)
-    )
-    return Cache(*halves)
-
   def _pin(self, cache: Cache) -> Cache:
     """Keeps the cache's sharding, since a changed one would compile the next call again."""
-    return jax.lax.with_sharding_constraint(cache, self._cache_sharding(cache.keys.shape))
-
-  def _cache_sharding(self, shape: Sequence[int]) -> NamedSharding:
-    return meshes.sharding(self._mesh, shape, steps.CACHE_AXES)
+    sharding = meshes.sharding(self._mesh, cache.keys.shape, steps.CACHE_AXES)
+    return jax.lax.with_sharding_constraint(cache, sharding)
 
 
 def _prefix_bucket(length: int) -> int:

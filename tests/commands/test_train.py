@@ -229,6 +229,7 @@ def test_a_prompt_over_the_limit_is_dropped_and_one_at_it_is_whole(config, tmp_p
 
 
 @pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.usefixtures("own_programs")
 def test_each_program_compiles_once_for_each_shape(config, tmp_path, caplog, devices):
   rows = [{"prompt": "x" * length} for length in (3, 9, 20, 31, 40, 50, 60)]
   config.data.update(train=write_rows(tmp_path / "t.jsonl", rows), eval="")
@@ -256,7 +257,7 @@ def test_each_program_compiles_once_for_each_shape(config, tmp_path, caplog, dev
 
 
 @pytest.mark.parametrize("name", shipped_configs())
-def test_every_shipped_config_runs_in_small(name, tmp_path):
+def test_every_shipped_config_runs_in_small(name, tmp_path, quick_warm_starts):
   config = rl_lm.load_config(f"{name}:tiny")
   config.mesh.data = 1
   rl_lm.train(config, tmp_path)

@@ -52,7 +52,7 @@ def test_logprobs_entropies_and_hidden_states_are_those_of_the_plain_model():
     assert np.ptp(np.asarray(rebuilt - expected), axis=-1).max() < 1e-4
 
 
-def test_an_accelerators_path_through_refills_and_a_growing_cache(monkeypatch):
+def test_an_accelerators_path_through_refills_and_a_growing_cache(monkeypatch, own_programs):
   splash = functools.partial(splash_kernel, interpret=True)
   monkeypatch.setattr(
     sampler, "attention_for", lambda _, mesh: functools.partial(fused_attention, splash, mesh)
