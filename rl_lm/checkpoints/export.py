@@ -57,6 +57,13 @@ def read_origin(workdir: Workdir) -> dict[str, Any]:
     return {}
 
 
+def holds_exactly(workdir: Workdir, source: str) -> bool:
+  """Whether `hf/` is a whole export of the checkpoint `source`, with no rounding."""
+  origin = read_origin(workdir)
+  wanted = {"source": source, "dtype": "float32"}
+  return bool(origin) and origin == origin | wanted | {"bytes": weights_size(workdir.hf)}
+
+
 def fingerprint(params: PyTree) -> str:
   """Tells weights apart: a step that runs again after a fall-back may give others.
 
@@ -88,7 +95,7 @@ def _is_done(workdir: Workdir, origin: dict[str, Any]) -> bool:
       bucket.discard_torn(workdir.path, workdir.hf.name)
       bucket.discard_torn(workdir.exports, "*")
   old = read_origin(workdir)
-  if old and old == origin | {"bytes": _size(workdir.hf)}:
+  if old and old == origin | {"bytes": weights_size(workdir.hf)}:
     return True
   if workdir.hf.exists() and not (old and workdir.has_checkpoint):
     raise UserError(f"The export would overwrite {workdir.hf}. Move it, or choose a new workdir.")
@@ -106,9 +113,10 @@ def _new_export(workdir: Workdir, card: ModelCard, origin: dict[str, Any]) -> It
       for path in workdir.model_card.glob("tokenizer*"):
         shutil.copyfile(path, folder / path.name)
     yield folder
-    files.write_json(folder / _ORIGIN_FILE, origin | {"bytes": _size(folder)})
+    files.write_json(folder / _ORIGIN_FILE, origin | {"bytes": weights_size(folder)})
 
 
-def _size(folder: Path) -> int:
+def weights_size(folder: Path) -> int:
+  """Returns the bytes in a model's safetensors, which show whether it is still whole."""
   sizes = files.sizes(folder)
   return sum(size for name, size in sizes.items() if name.endswith(".safetensors"))

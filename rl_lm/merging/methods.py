@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from rl_lm.merging.arithmetic import Average, TaskArithmetic
 from rl_lm.merging.dare import Dare, DareTies
@@ -14,8 +14,6 @@ from rl_lm.merging.ties import Ties
 from rl_lm.merging.trees import Trees
 from rl_lm.merging.tsv import Tsv
 from rl_lm.types import PyTree
-
-T = TypeVar("T")
 
 METHODS: Mapping[str, type[Merger]] = {
   "iso": Iso,
@@ -61,13 +59,8 @@ def make_merger(method: str, options: Mapping[str, Any]) -> Merger:
   """Checks the name and the options."""
   if method not in METHODS:
     raise ValueError(f"There is no method {method!r}. Choose from: {', '.join(METHODS)}.")
-  return with_options(METHODS[method], options, f"The method {method}")
-
-
-def with_options(kind: type[T], options: Mapping[str, Any], owner: str) -> T:
-  """Makes a dataclass, and refuses an option that is not one of its fields."""
-  known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+  known = [field.name for field in dataclasses.fields(METHODS[method])]
   for name in options:
     if name not in known:
-      raise ValueError(f"{owner} has no option {name!r}. It takes: {', '.join(known)}.")
-  return kind(**options)
+      raise ValueError(f"The method {method} has no option {name!r}. It takes: {', '.join(known)}.")
+  return METHODS[method](**options)

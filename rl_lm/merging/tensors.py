@@ -7,7 +7,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -76,6 +76,8 @@ class Plan(NamedTuple):
 
 class Merger(Protocol):
   """A dataclass whose fields are the method's options."""
+
+  __dataclass_fields__: ClassVar[dict[str, Any]]
 
   def plan(self, read: Read) -> Plan:
     """Makes the passes, if any, that the method needs before it can merge a tensor."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ from rl_lm.model.lora import Lora, choose_lora, peft_config
 from rl_lm.model.tokenizer import Tokenizer, byte_tokenizer
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_TOKENIZER_FILES = (
+  *("tokenizer*.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
+  *("special_tokens_map.json", "chat_template.j*", "additional_chat_templates/*.jinja"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,18 +52,9 @@ class ModelCard:
   @classmethod
   def load(cls, name: str | Path) -> "ModelCard":
     """Reads a folder or a hub id. No weights are downloaded."""
-    folder = fetch(name, _SMALL_FILES)
-    if not (folder / "config.json").is_file():
-      hint = f" For a run's result, use {folder / 'hf'}." if (folder / "hf").is_dir() else ""
-      if (folder / "adapter_config.json").is_file():
-        hint = " It is an adapter: name a model that it is merged into, such as a run's hf folder."
-      raise UserError(f"{name} has no config.json, so it is not a Hugging Face model.{hint}")
-    config, generation = read_json(folder / "config.json"), {}
+    folder, config = read_config(name)
     arch = read_architecture(config)  # Refuses an unknown one before its tokenizer fails obscurely.
-    if config.pop("auto_map", None):  # An export must not point at code that it lacks.
-      logging.warning(
-        "%s has code of its own, which is not run: it is read as a plain model.", name
-      )
+    generation = {}
     if (folder / "generation_config.json").is_file():
       generation = read_json(folder / "generation_config.json")
     tokenizer = Tokenizer.load(folder, [*_stop_ids(config), *_stop_ids(generation)])
@@ -91,15 +87,58 @@ class ModelCard:
   def save(self, folder: Path, dtype: str = "float32") -> None:
     """Writes the files that go with weights of type `dtype`."""
     folder.mkdir(parents=True, exist_ok=True)
-    config = {**self.config, "dtype": dtype, "torch_dtype": dtype}
     generation = {**self.generation_config, "eos_token_id": list(self.tokenizer.stop_ids)}
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    write_config(folder, self.config, dtype)
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
     self.tokenizer.backend.save_pretrained(folder)
     if self.lora.rank:
       (folder / "adapter").mkdir(exist_ok=True)
       adapter = json.dumps(peft_config(self.lora, self.base), indent=2)
       (folder / "adapter" / "adapter_config.json").write_text(adapter)
+
+
+def read_config(name: str | Path) -> tuple[Path, dict[str, Any]]:
+  """Returns the local folder of a model's small files, and its `config.json`."""
+  folder = fetch(name, _SMALL_FILES)
+  if not (folder / "config.json").is_file():
+    hint = f" For a run's result, use {folder / 'hf'}." if (folder / "hf").is_dir() else ""
+    if (folder / "adapter_config.json").is_file():
+      hint = " It is an adapter: name a model that it is merged into, such as a run's hf folder."
+    raise UserError(f"{name} has no config.json, so it is not a Hugging Face model.{hint}")
+  config = read_json(folder / "config.json")
+  if config.pop("auto_map", None):  # An export must not point at code that it lacks.
+    logging.warning("%s has code of its own, which is not run: it is read as a plain model.", name)
+  return folder, config
+
+
+def write_config(folder: Path, config: Mapping[str, Any], dtype: str) -> None:
+  """Writes the `config.json` that goes with weights of type `dtype`."""
+  config = {**config, "dtype": dtype, "torch_dtype": dtype}
+  (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def read_vocabulary(folder: Path) -> dict[int, str]:
+  """Returns each token by its id, or nothing if the folder has no tokenizer."""
+  if (path := folder / "tokenizer.json").is_file():
+    import tokenizers  # Importing transformers would take seconds, and hundreds of megabytes.
+
+    try:
+      ids = tokenizers.Tokenizer.from_file(str(path)).get_vocab()
+    except Exception as error:
+      raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
+  elif (folder / "tokenizer.model").exists() or (folder / "vocab.json").exists():
+    ids = Tokenizer.load(folder).backend.get_vocab()
+  else:
+    return {}
+  return {number: token for token, number in ids.items()}
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+  """Copies the tokenizer's files, its chat templates and the generation config, as they are."""
+  for pattern in (*_TOKENIZER_FILES, "generation_config.json"):
+    for path in source.glob(pattern):
+      (copy := target / path.relative_to(source)).parent.mkdir(exist_ok=True)
+      shutil.copyfile(path, copy)
 
 
 def _stop_ids(config: Mapping[str, Any]) -> list[int]:

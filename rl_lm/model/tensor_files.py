@@ -15,6 +15,8 @@ from rl_lm.model.hub import fetch, is_file_name, read_json
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
+SHARD_BYTES = 4 * 2**30
+
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _CODES = {"float32": "F32", "bfloat16": "BF16"}
@@ -36,14 +38,20 @@ class Stored(NamedTuple):
   expert: int | None = None
   first_row: int = 0
 
-  def read(self, spans: Sequence[range]) -> np.ndarray:
-    """Reads only these indices of each axis."""
+  def read(self, spans: Sequence[range] = ()) -> np.ndarray:
+    """Reads only these indices of each axis, or else all of it."""
+    spans = spans or [range(size) for size in self.shape]
     index = [slice(span.start, span.stop) for span in spans]
     if self.expert is not None:
       rows = slice(self.first_row + spans[0].start, self.first_row + spans[0].stop)
       index = [slice(self.expert, self.expert + 1), rows, *index[1:]]
     with _open(self.file) as file:  # Left open, its mapped pages would count as our memory.
       return file.get_slice(self.name)[tuple(index)].reshape([len(span) for span in spans])
+
+
+def has_weights(folder: Path) -> bool:
+  """Whether the folder holds a model's safetensors, sharded or not."""
+  return (folder / _SINGLE).exists() or (folder / _INDEX).exists()
 
 
 def read_headers(name: str | Path) -> dict[str, Stored]:
@@ -58,7 +66,11 @@ def read_headers(name: str | Path) -> dict[str, Stored]:
 
 
 def write_model(
-  folder: Path, shapes: Shapes, dtype: Any, tensors: Iterator[np.ndarray], shard_bytes: int
+  folder: Path,
+  shapes: Shapes,
+  dtype: Any,
+  tensors: Iterator[np.ndarray],
+  shard_bytes: int = SHARD_BYTES,
 ) -> None:
   """Writes tensors in the order of `shapes`, as one file or as shards of about `shard_bytes`."""
   sizes = {name: math.prod(shape) * np.dtype(dtype).itemsize for name, shape in shapes.items()}
@@ -92,7 +104,7 @@ def write_file(path: Path, shapes: Shapes, dtype: Any, tensors: Iterator[np.ndar
   with path.open("wb") as file:
     file.write(len(header).to_bytes(8, "little") + header)
     for _ in shapes:
-      file.write(np.ascontiguousarray(next(tensors), dtype).tobytes())
+      file.write(np.ascontiguousarray(next(tensors), dtype).reshape(-1).view(np.uint8).data)
 
 
 def _by_expert(stored: Stored) -> dict[str, Stored]:

@@ -1,7 +1,8 @@
 """Reads and writes the decoder's weights as Hugging Face safetensors, never all at once."""
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,14 +16,14 @@ from rl_lm import hosts
 from rl_lm.errors import UserError
 from rl_lm.model import lora
 from rl_lm.model.architecture import MLP_PROJECTIONS
-from rl_lm.model.tensor_files import Stored, read_headers, write_file, write_model
+from rl_lm.model.tensor_files import SHARD_BYTES, Stored, read_headers, write_file, write_model
 from rl_lm.types import PyTree
 
 DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
 
 _OUTER_MODULES = {"embed": "model.embed_tokens", "norm": "model.norm", "lm_head": "lm_head"}
 _SUFFIXES = {"bias": "bias", "lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 class _Place(NamedTuple):
@@ -48,14 +49,14 @@ def load_weights(name: str | Path, abstract: PyTree) -> PyTree:
 
   def load() -> None:
     stored = read_headers(name)
-    _check_headers(name, stored, abstract)
+    warn_of_unused(name, check_headers(name, stored, abstract))
     for path, leaf in flatten_dict(abstract).items():
       where = leaf.sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
       shards = []
       for spans, devices in _own_shards(where, leaf.shape).items():
         shard = _read_shard(name, stored, path, spans)
         if path[0] == "embed" and "lm_head" not in abstract:
-          _check_tied(name, stored, spans, shard)
+          check_tied(name, stored, spans, shard)
         shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
         del shard  # Before the next one is read.
       loaded[path] = jax.make_array_from_single_device_arrays(leaf.shape, where, shards)
@@ -65,7 +66,7 @@ def load_weights(name: str | Path, abstract: PyTree) -> PyTree:
 
 
 def save_weights(
-  folder: Path | None, params: PyTree, dtype: str = "float32", shard_bytes: int = 4 * 2**30
+  folder: Path | None, params: PyTree, dtype: str = "float32", shard_bytes: int = SHARD_BYTES
 ) -> None:
   """Writes `params` into `folder`, as one file or as shards of about `shard_bytes`.
 
@@ -85,6 +86,27 @@ def save_weights(
     collections.deque(tensors, maxlen=0)  # The other hosts are waiting for our share of each.
     raise
   collections.deque(tensors, maxlen=0)
+
+
+def save_by_module(folder: Path, abstract: PyTree, load: Callable[[PyTree], PyTree]) -> None:
+  """Writes a model in float32, holding one module's layers at a time. Adapters are merged.
+
+  `load` is given `abstract` with `...` in place of the leaves that it need not read.
+  """
+  leaves, places = flatten_dict(abstract), _places(lora.detach(abstract)[1])
+  places = dict(sorted(places.items(), key=lambda item: item[1]))
+
+  def tensors() -> Iterator[np.ndarray]:
+    for module, group in itertools.groupby(places.values(), lambda place: place.path[:-1]):
+      wanted = {path: leaf if path[:-1] == module else ... for path, leaf in leaves.items()}
+      yield from _gather(flatten_dict(load(unflatten_dict(wanted))), list(group))
+
+  write_model(folder, _shapes(places), "float32", tensors())
+
+
+def tensor_shapes(abstract: PyTree) -> dict[str, tuple[int, ...]]:
+  """Returns the names and shapes that Hugging Face has for a tree's weights, adapters apart."""
+  return _shapes(_places(lora.detach(abstract)[1]))
 
 
 def _gather(
@@ -159,20 +181,22 @@ def _shapes(places: Mapping[str, _Place]) -> dict[str, tuple[int, ...]]:
   return {tensor: place.shape for tensor, place in places.items()}
 
 
-def _check_tied(
+def check_tied(
   name: str | Path, stored: Mapping[str, Stored], spans: Sequence[range], embedding: np.ndarray
 ) -> None:
-  if _HEAD in stored and not np.array_equal(np.float32(stored[_HEAD].read(spans)), embedding):
+  """Checks that a head which a tied model also stores equals these `spans` of its embedding."""
+  if HEAD in stored and not np.array_equal(np.float32(stored[HEAD].read(spans)), embedding):
     raise UserError(
       f"{name} says that its head and embedding are tied, but stores a different head. "
       "Set tie_word_embeddings to false in its config.json."
     )
 
 
-def _check_headers(name: str | Path, stored: Mapping[str, Stored], abstract: PyTree) -> None:
-  shapes = _shapes(_places(abstract))
-  if _HEAD in stored:
-    shapes.setdefault(_HEAD, shapes[_EMBEDDING])
+def check_headers(name: str | Path, stored: Mapping[str, Stored], abstract: PyTree) -> list[str]:
+  """Checks that the files hold every tensor of `abstract`. Returns the names of any others."""
+  shapes = tensor_shapes(abstract)
+  if HEAD in stored:
+    shapes.setdefault(HEAD, shapes[EMBEDDING])
   for tensor, shape in shapes.items():
     if tensor not in stored:
       raise UserError(f"The weights of {name} lack {tensor}, which its config.json calls for.")
@@ -182,7 +206,12 @@ def _check_headers(name: str | Path, stored: Mapping[str, Stored], abstract: PyT
       )
     if found.dtype not in ("F64", "F32", "F16", "BF16"):
       raise UserError(f"{tensor} of {name} is {found.dtype}. Use the model's unquantized version.")
-  if unused := [t for t in stored if t not in shapes and not t.endswith("inv_freq")]:
+  return [tensor for tensor in stored if tensor not in shapes and not tensor.endswith("inv_freq")]
+
+
+def warn_of_unused(name: str | Path, unused: Sequence[str]) -> None:
+  """Says that these tensors are ignored."""
+  if unused:
     logging.warning(
       "%s has %d tensors that its config.json does not call for, such as %s. They are left out.",
       *(name, len(unused), unused[0]),
