@@ -13,6 +13,7 @@ setup(
   python_requires=">=3.11",
   packages=[*find_packages(include=["rl_lm", "rl_lm.*"]), "rl_lm.configs"],
   package_dir={"rl_lm.configs": "configs"},
+  package_data={"rl_lm.evaluation.report": ["page.*"]},
   install_requires=[
     "absl-py>=2.3,<3",
     "array-record>=0.8.3,<1; sys_platform == 'linux'",
