@@ -108,7 +108,7 @@ def default_config() -> ConfigDict:
         "correct_at": 1.0,
         "ban_abstention": False,
       },
-      "log": {"groups": 2, "profile_step": 0},
+      "log": {"groups": 2, "profile_step": 0, "wandb_project": ""},
       "checkpoint": {"every": 50, "keep": 2},
       "export": {"dtype": "float32"},
       "mesh": {

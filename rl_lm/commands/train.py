@@ -35,6 +35,7 @@ from rl_lm.training.health import WarnIfNotLearning
 from rl_lm.training.job import Job
 from rl_lm.training.method import Method
 from rl_lm.training.spectra import MeasureSpectrum
+from rl_lm.training.wandb_log import WandbLog
 from rl_lm.types import Advantage, Example, Loss, Objective
 from rl_lm.user_code import resolve as resolve_name
 
@@ -118,7 +119,9 @@ def train(
     recipe = resolve_name("recipe", config.recipe, RECIPES)
     job, inputs = _prepare(config, folder, seams)
     folder.begin(config.to_dict(), inputs, job.card)
-    results = recipe(job)
+    with job.wandb.running():
+      results = recipe(job)
+      job.wandb.write_results(results)
     write_report(folder.path)
   if hosts.is_first():
     print_results(results)
@@ -132,6 +135,7 @@ def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, di
   given = {f"the argument {name}": "given" for name in seams.replacing_keys}
 
   # Names and files come first: their mistakes should not wait for a download.
+  wandb = WandbLog(config, folder)
   scorer = resolve.reward_of(config, seams.reward)
   advantage = seams.advantage or resolve.seam_of(
     "advantage.name", config.advantage.name, ADVANTAGES
@@ -223,5 +227,7 @@ def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, di
   )
   initial = functools.partial(models.initial_params, config, run)
   shown = fit("supervised.data", shown)
-  job = Job(config, folder, card, run, initial, encode, shown, warm_optimizer, method, tester)
+  job = Job(
+    config, folder, card, run, initial, encode, shown, warm_optimizer, method, tester, wandb
+  )
   return job, inputs

@@ -19,6 +19,7 @@ from rl_lm.training.rl import Method
 from rl_lm.training.run import Run
 from rl_lm.training.spectra import save_spectra
 from rl_lm.training.stage import Stage
+from rl_lm.training.wandb_log import WandbLog
 from rl_lm.types import Example, PyTree
 
 
@@ -42,10 +43,11 @@ class Job:
   supervised_optimizer: optax.GradientTransformation
   method: Method
   test: Evaluator | None
+  wandb: WandbLog
 
   def stage(self, name: str, steps: int) -> Stage:
     """Returns the stage of this name, which resumes if it has been run before."""
-    return Stage(self.workdir, name, steps, self.config)
+    return Stage(self.workdir, name, steps, self.config, self.wandb)
 
   def evaluate_before(self) -> None:
     """Evaluates the policy that RL is about to start from, and saves its spectra."""

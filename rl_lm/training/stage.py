@@ -18,6 +18,7 @@ from rl_lm.training.logs import Logs
 from rl_lm.training.pipeline import Pipeline
 from rl_lm.training.progress import progress_bar
 from rl_lm.training.state import State
+from rl_lm.training.wandb_log import WandbLog
 
 _SHOWN = ("reward", "entropy", "acceptance", "loss")
 
@@ -31,8 +32,11 @@ class Stage:
     steps: How many steps it takes.
   """
 
-  def __init__(self, workdir: Workdir, name: str, steps: int, config: ConfigDict) -> None:
+  def __init__(
+    self, workdir: Workdir, name: str, steps: int, config: ConfigDict, wandb: WandbLog | None = None
+  ) -> None:
     self.name, self.steps, self._workdir, self._config = name, steps, workdir, config
+    self._wandb = wandb
     self._write: Future[None] | None = None
     self._has_reading_part = False
     self._record: dict[str, Any] = {}  # Of the last finished step.
@@ -83,6 +87,8 @@ class Stage:
     """Writes the line of the step that has just ended, and its samples."""
     step = self._state.run.step
     self._logs.write(step, metrics, samples)
+    if self._wandb:
+      self._wandb.write(self.name, step, metrics)
     self._bar.set_postfix({k: float(metrics[k]) for k in _SHOWN if k in metrics}, refresh=False)
     self._best.offer(step, metrics, self._is_due(step), self._config)
 
