@@ -1,6 +1,7 @@
 """One optimizer step on a minibatch of episodes."""
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -9,15 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl import logging
+from jax.sharding import Mesh
 
 from rl_lm import hosts
 from rl_lm.data.packing import pack
-from rl_lm.mesh import abstract_weights, shard_rows
+from rl_lm.mesh import abstract_weights, shard_rows, weight_shardings
 from rl_lm.model import lora
+from rl_lm.model.decoder import Decoder
+from rl_lm.model.fused_attention import attention_for
+from rl_lm.model.token_stats import batch_stats
 from rl_lm.objectives import episode_weights, estimate_bounds
 from rl_lm.optim.optimizers import BoundedOptimizer
 from rl_lm.optim.spreading import sharded_as
-from rl_lm.programs import Program
+from rl_lm.programs import Program, shared_if_built
 from rl_lm.training.run import Run
 from rl_lm.types import Batch, Episode, Objective, PyTree, Tally, TokenStats
 
@@ -54,20 +59,11 @@ class Learner:
     max_new_tokens: int = 1,
   ) -> None:
     self.run, self.objective = run, objective
-    self._optimizer, self._temperature, self._max_new_tokens = (
-      optimizer,
-      temperature,
-      max_new_tokens,
-    )
-    abstract, _ = lora.split(run.abstract_params)
-    self.abstract_state = abstract_weights(run.mesh, jax.eval_shape(optimizer.init, abstract))
-    weights, state = jax.tree.map(lambda x: x.sharding, (abstract, self.abstract_state))
-    self._shardings = weights
-    self.init_state = jax.jit(self._init, out_shardings=state)
-    self._zeros = jax.jit(lambda: optax.tree.zeros_like(abstract), out_shardings=weights)
-    self._accumulate = jax.jit(self._add_gradient, donate_argnums=0, out_shardings=(weights, None))
-    self._norm = jax.jit(optax.tree.norm)
-    self._apply = jax.jit(self._step, donate_argnums=(0, 1), out_shardings=(weights, state, None))
+    self._max_new_tokens, model = max_new_tokens, (run.decoder, run.mesh)
+    self._accumulate = shared_if_built(_Gradient, objective, *model, temperature).accumulate
+    update = shared_if_built(_Update, optimizer, *model)
+    self.abstract_state, self.init_state = update.abstract_state, update.init
+    self._zeros, self._norm, self._apply = update.zeros, update.norm, update.apply
 
   def sampler_head(self) -> jax.Array | None:
     """Returns a copy of the output head, if the objective must rebuild the sampler's logits."""
@@ -151,12 +147,20 @@ class Learner:
       Program("update", self._apply, (trained, state, gradient), held),
     ]
 
-  def _init(self, params: PyTree) -> PyTree:
-    with sharded_as(self._shardings):
-      return self._optimizer.init(params)
-
   def _has_gradient(self, episode: Episode) -> bool:
     return self.objective.needs_zero_advantages or bool(episode.columns["advantage"].any())
+
+
+class _Gradient:
+  """The program that adds a microbatch's gradient to a sum. Runs may share it."""
+
+  def __init__(
+    self, objective: Objective, decoder: Decoder, mesh: Mesh, temperature: float
+  ) -> None:
+    self._objective, self._temperature = objective, temperature
+    self._batch_stats = functools.partial(batch_stats, decoder, attention_for(decoder, mesh))
+    weights = weight_shardings(mesh, lora.split(decoder.abstract_params())[0])
+    self.accumulate = jax.jit(self._add_gradient, donate_argnums=0, out_shardings=(weights, None))
 
   def _add_gradient(
     self,
@@ -170,8 +174,8 @@ class Learner:
 
     def loss_of(trained: PyTree) -> tuple[PyTree, _Results]:
       params = lora.join(trained, frozen)
-      stats, out = self.run.batch_stats(params, batch, self._temperature, sampler_head)
-      loss, metrics = self.objective.loss(stats, batch, coefficients)
+      stats, out = self._batch_stats(params, batch, self._temperature, sampler_head)
+      loss, metrics = self._objective.loss(stats, batch, coefficients)
       # A share of the loss counts no sample: the minibatch as a whole counts one.
       metrics = {**metrics, "loss": Tally(loss, 0)}
       return (loss, out.layer_weights), (metrics, _divergences(stats, batch))
@@ -183,6 +187,24 @@ class Learner:
       name: optax.tree.add(total[name], gradient[name]) for name in total if name != "layers"
     }
     return gradient | others, results
+
+
+class _Update:
+  """The optimizer's programs, likewise."""
+
+  def __init__(self, optimizer: optax.GradientTransformation, decoder: Decoder, mesh: Mesh) -> None:
+    abstract, _ = lora.split(abstract_weights(mesh, decoder.abstract_params()))
+    self.abstract_state = abstract_weights(mesh, jax.eval_shape(optimizer.init, abstract))
+    weights, state = jax.tree.map(lambda x: x.sharding, (abstract, self.abstract_state))
+    self._optimizer, self._shardings = optimizer, weights
+    self.init = jax.jit(self._init, out_shardings=state)
+    self.zeros = jax.jit(lambda: optax.tree.zeros_like(abstract), out_shardings=weights)
+    self.norm = jax.jit(optax.tree.norm)
+    self.apply = jax.jit(self._step, donate_argnums=(0, 1), out_shardings=(weights, state, None))
+
+  def _init(self, params: PyTree) -> PyTree:
+    with sharded_as(self._shardings):
+      return self._optimizer.init(params)
 
   def _step(self, params: PyTree, state: PyTree, gradient: PyTree) -> tuple[PyTree, PyTree, PyTree]:
     with sharded_as(self._shardings):

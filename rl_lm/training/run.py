@@ -19,6 +19,7 @@ from rl_lm.model.decoder import Decoder
 from rl_lm.model.fused_attention import attention_for
 from rl_lm.model.token_stats import batch_stats
 from rl_lm.model.tokenizer import Tokenizer
+from rl_lm.programs import shared
 from rl_lm.rollout.scoring import score_groups
 from rl_lm.rollout.seams import Generator
 from rl_lm.rollout.workers import Worker
@@ -66,7 +67,7 @@ class Run:
     )
     self.workers: list[Worker] = []
     self.batch_stats = functools.partial(batch_stats, decoder, attention_for(decoder, mesh))
-    self.logprob_program = jax.jit(lambda p, b: self.batch_stats(p, b, temperature)[0].logprob)
+    self.logprob_program = shared(_logprob_program, decoder, mesh, temperature)
 
   @property
   def version(self) -> int:
@@ -161,6 +162,11 @@ class RunAhead:
         "A collector that works ahead on the sampler's own devices can only sample from the "
         "policy. Set mesh.sampler.devices=0 or rollout.max_staleness=0."
       )
+
+
+def _logprob_program(decoder: Decoder, mesh: Mesh, temperature: float) -> Any:
+  attention = attention_for(decoder, mesh)
+  return jax.jit(lambda p, b: batch_stats(decoder, attention, p, b, temperature)[0].logprob)
 
 
 def _in_order(

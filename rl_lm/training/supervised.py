@@ -7,6 +7,7 @@ import numpy as np
 import optax
 
 from rl_lm.objectives import supervised_objective
+from rl_lm.programs import build_once
 from rl_lm.rollout.seeds import Stream
 from rl_lm.rollout.sources import UniformSource
 from rl_lm.training.learner import Learner
@@ -25,7 +26,7 @@ def train_supervised(
   batch_size: int,
 ) -> None:
   """Teaches the policy to follow each prompt with its `answer` and the end token."""
-  learner = Learner(run, supervised_objective(), optimizer)
+  learner = Learner(run, build_once(supervised_objective), optimizer)
   # An order of its own, or RL would begin with the very prompts whose answers were just shown.
   source = UniformSource(examples, Stream.DEMONSTRATION_ORDER)
 
