@@ -38,9 +38,9 @@ _MODE_FLAGS: dict[str, tuple[str, Callable[..., Any], str]] = {
 _NEEDED = {"merge": "base experts", "diagnose": "base experts", "cascade": "models"}
 # The keys that can name code, among those that each mode reads.
 _CODE_KEYS = {
-  "eval": ("reward.name", "reward.checker", "rollout.environment"),
-  "cascade": ("reward.checker", "rollout.environment"),
-  "sample": ("rollout.environment",),
+  "eval": ("reward.name", "reward.checker", "rollout.environment", "data.row_function"),
+  "cascade": ("reward.checker", "rollout.environment", "data.row_function"),
+  "sample": ("rollout.environment", "data.row_function"),
 }
 
 

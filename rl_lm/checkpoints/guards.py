@@ -96,8 +96,8 @@ def local_inputs(config: ConfigDict) -> Iterator[tuple[str, str]]:
 
 
 def _parts(value: str) -> list[str]:
-  """Returns what might be a path in a value such as `near=a.csv,far=b.csv`."""
-  return [] if value == "scratch" else [value, *re.split(r"\s*[,=]\s*", value)]
+  """Returns what might be a path in a value such as `near=a.csv@test,far=b.csv`."""
+  return [] if value == "scratch" else [value, *re.split(r"\s*[,=]\s*|@\w+\s*(?=,|$)", value)]
 
 
 def _check_is_free(workdir: Workdir) -> None:

@@ -11,17 +11,23 @@ from ml_collections import ConfigDict
 
 from rl_lm import tasks
 from rl_lm.data import read_examples
+from rl_lm.data.row_functions import ROW_FUNCTIONS
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
-from rl_lm.rewards.maths import is_whole_gold
+from rl_lm.rewards import WeightedReward, make_reward
 from rl_lm.rollout.fitting import fitting as fitting
 from rl_lm.types import Example
+from rl_lm.user_code import resolve
 
 Sets = Mapping[str, Sequence[Example]]
 
 
 def read_source(
-  config: ConfigDict, source: str, split: str, graded: bool, answer_field: str | None = None
+  config: ConfigDict,
+  source: str,
+  split: str,
+  reward: WeightedReward | bool | None,
+  answer_field: str | None = None,
 ) -> Examples:
   """Reads files, `tfds:NAME/SPLIT` or `task:NAME`.
 
@@ -29,32 +35,34 @@ def read_source(
     config: Names the columns.
     source: What to read.
     split: Which part of a task.
-    graded: Whether a built-in reward reads the answers.
+    reward: What will grade the responses, if anything. It decides which answers are of use.
     answer_field: For demonstrations, their column, or "" for the usual one.
   """
-  data, maths = config.data, graded and not answer_field and _grades_maths(config.reward)
+  data = config.data
   if source.startswith("task:"):
     if answer_field:
       raise UserError(f"{source} has only its answers to learn. Unset supervised.target_field.")
     count = data.task.train_examples if split == "train" else data.task.eval_examples
     name, _, named_split = source.removeprefix("task:").partition("/")
     return Examples(tasks.generate(name, named_split or split, count, levels=data.task.levels))
+  if isinstance(reward, bool):  # Until every caller passes the reward itself.
+    reward = make_reward("binary", checker=config.reward.checker) if reward else None
+  graded = bool(reward and reward.needs_answer)
+  function = data.row_function and resolve("data.row_function", data.row_function, ROW_FUNCTIONS)
   return read_examples(
     source,
     prompt_field=data.prompt_field,
     answer_field=answer_field or data.answer_field,
     require_answer=graded or answer_field is not None,
-    is_readable=is_whole_gold if maths else bool,
+    is_readable=reward.is_readable if reward and not answer_field else bool,
+    row_function=function or None,
+    row_filter=data.filter,
   )
 
 
-def _grades_maths(reward: ConfigDict) -> bool:
-  """Only then is `null` or an odd brace a fault: to another reward it may be the answer."""
-  names = set(re.findall(r"[\w:./]+", str(reward.name)))
-  return reward.checker in ("math", "integer") and bool(names & {"math", "binary", "ternary"})
-
-
-def read_sets(config: ConfigDict, sources: str, split: str, need_answer: bool) -> Sets:
+def read_sets(
+  config: ConfigDict, sources: str, split: str, reward: WeightedReward | bool | None
+) -> Sets:
   """Reads `SOURCE`, which takes the name of the split, or `name=SOURCE,name=SOURCE`."""
   sets: dict[str, list[Example]] = {}
   for entry in filter(None, re.split(r",\s*(?=[\w-]+=)", sources)):
@@ -64,7 +72,7 @@ def read_sets(config: ConfigDict, sources: str, split: str, need_answer: bool) -
     name, source = named.groups() if named else (split, entry)
     if name in sets:
       raise UserError(f"Two sets are named {name!r} in {sources!r}. Give each its own name.")
-    sets[name] = read_source(config, source, split, need_answer)[: config.eval.max_examples or None]
+    sets[name] = read_source(config, source, split, reward)[: config.eval.max_examples or None]
   return sets
 
 
@@ -76,7 +84,9 @@ def keep_apart(train: Sequence[Example], validation: Sets, test: Sets) -> Sets:
   for name, examples in sets:
     if seen := sum(_key(example) in trained for example in examples):
       logging.warning(
-        "%d of the %d prompts of %r are also in data.train.", seen, len(examples), name
+        "%d of the %d prompts of %r are also in data.train. To split one file, name FILE@train "
+        "and FILE@test.",
+        *(seen, len(examples), name),
       )
   tested = {_key(example) for examples in test.values() for example in examples}
   apart = {name: [e for e in found if _key(e) not in tested] for name, found in validation.items()}

@@ -19,6 +19,7 @@ from rl_lm.commands.tables import print_results
 from rl_lm.commands.trained import Trained, load_policy
 from rl_lm.errors import UserError
 from rl_lm.rollout.collector import GroupCollector
+from rl_lm.rollout.fitting import fitting
 from rl_lm.rollout.seeds import Stream
 from rl_lm.types import Example
 
@@ -31,10 +32,10 @@ def evaluate(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> d
   if trained and (own := trained.inputs["the reward"]) != reward.name and hosts.is_first():
     logging.warning("The run was trained on the reward %s, but reward.name is another.", own)
   environment = resolve.seam_of("rollout.environment", config.rollout.environment)
-  sets = datasets.read_sets(config, config.data.eval, "test", reward.needs_answer)
+  sets = datasets.read_sets(config, config.data.eval, "test", reward)
   _, run, encode = models.open_model(config, trained.workdir if trained else None)
   limit = models.prompt_limit(config, run)
-  sets = {name: datasets.fitting(name, found, encode, limit) for name, found in sets.items()}
+  sets = {name: fitting(name, found, encode, limit) for name, found in sets.items()}
   evaluator = resolve.evaluator_of(config, sets, encode, reward, environment)
   assert evaluator is not None
   _say(f"Evaluating {load_policy(config, trained, run)} with the reward {reward.name}.")
@@ -51,10 +52,10 @@ def sample(config: ConfigDict, trained: Trained | None, prompts: Sequence[str] =
   if not examples:
     if not config.data.eval:
       raise UserError("There is nothing to answer. Pass --prompt=TEXT or --config.data.eval=FILE.")
-    examples = next(iter(datasets.read_sets(config, config.data.eval, "test", False).values()))
+    examples = next(iter(datasets.read_sets(config, config.data.eval, "test", None).values()))
   environment = resolve.seam_of("rollout.environment", config.rollout.environment)
   card, run, encode = models.open_model(config, trained.workdir if trained else None)
-  examples = datasets.fitting("the input", examples, encode, models.prompt_limit(config, run))
+  examples = fitting("the input", examples, encode, models.prompt_limit(config, run))
   load_policy(config, trained, run)
   sampling = models.evaluation_sampling(config, card.tokenizer)
   collect = GroupCollector(

@@ -13,6 +13,7 @@ from rl_lm.commands.datasets import Sets
 from rl_lm.commands.models import evaluation_sampling
 from rl_lm.errors import UserError, choose
 from rl_lm.rewards import ABSTENTION, RewardSpec, WeightedReward, make_reward
+from rl_lm.rewards.outcomes import penalty_statement
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seams import Environment
@@ -103,6 +104,10 @@ def evaluator_of(
 ) -> Evaluator | None:
   """Returns the evaluator of `sets`, or None if there are none."""
   sampling = evaluation_sampling(config, encode.tokenizer)
+  if config.eval.state_penalty:
+    wording = filter(None, [penalty_statement(config.reward.error_penalty), encode.instruction])
+    encode = dataclasses.replace(encode, instruction=" ".join(wording))
+    sets = {f"{name}_penalty_stated": examples for name, examples in sets.items()}
   free = GroupCollector(
     encode, sampling, config.eval.samples, reward, environment, Stream.EVALUATION
   )

@@ -150,19 +150,31 @@ class _Table:
   def named(self, kind: str, name: str) -> str:
     if found := self.present([name]):
       return found[0]
-    nearest = suggest(name, self._names())
+    nearest = suggest(name, self.names())
     hint = f" {nearest}" if nearest.endswith("?") else ""
     raise self.no_column(kind, f"there is no column {name!r}", hint)
 
   def no_column(self, kind: str, cause: str, hint: str = "") -> UserError:
-    names = [f"{name!r:.60}" for name in self._names()]
+    names = [f"{name!r:.60}" for name in self.names()]
     return UserError(
       f"{self.source}:{self._rows[0].place}: {cause}.{hint} Set data.{kind}_field to one of: "
       f"{', '.join(names[:40])}{', ...' if len(names) > 40 else '.'}"
     )
 
-  def _names(self) -> list[str]:
+  def names(self) -> list[str]:
     return list(dict.fromkeys([*self._columns, *_dotted_names(self._rows[0].fields)]))
+
+
+def filter_column(source: str, rows: Sequence[Row], name: str, answer: str | None) -> str:
+  """Returns a filter's column as `rows` spell it. `answer` is the gold, unless it is a column."""
+  table = _Table(source, rows)
+  if found := table.present([name]):
+    return found[0]
+  if answer and name == "answer":
+    return answer
+  raise UserError(
+    f"{source}: data.filter names {name!r}, which is not a column. {suggest(name, table.names())}"
+  )
 
 
 def _warn_of_thousands(source: str, rows: Sequence[Row], name: str) -> None:

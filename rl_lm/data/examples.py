@@ -2,14 +2,17 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from absl import logging
 
-from rl_lm.data import tfds
-from rl_lm.data.columns import Wanted
+from rl_lm.data import selection, tfds
+from rl_lm.data.columns import Wanted, filter_column
 from rl_lm.data.files import find_files, read_file
+from rl_lm.data.filters import Condition, parse_filter
+from rl_lm.data.row_functions import RowFunction
 from rl_lm.data.rows import Row
+from rl_lm.data.splits import SPLITS
 from rl_lm.data.store import Examples
 from rl_lm.data.values import read_answer, read_prompt
 from rl_lm.errors import UserError
@@ -27,39 +30,64 @@ def read_examples(
   answer_field: str = "",
   require_answer: bool = True,
   is_readable: Callable[[str], bool] = bool,
+  row_function: RowFunction | None = None,
+  row_filter: str = "",
 ) -> Examples:
   """Reads a whole data set, and raises a `UserError` with the file and line of a fault.
 
   Args:
     source: JSONL, JSON, CSV, TSV or Parquet files, as paths or globs with commas between them, or
-      `tfds:NAME/SPLIT`.
+      `tfds:NAME/SPLIT`. `FILE@train`, `FILE@validation` and `FILE@test` are parts of a file.
     prompt_field: The column of prompts, in which dots reach nested fields, or a template such as
       `{context} {question}`. Empty means the first usual name that the data has.
     answer_field: The column of answers, likewise.
     require_answer: Whether rows without an answer are dropped, with a warning, and a file with
       many of them refused. If not, their answer is None.
     is_readable: Tells whether a required answer is of use. One that is not counts as missing.
+    row_function: Returns each row's new columns, or None to drop it. It runs first.
+    row_filter: Conditions that a row must meet, such as `level>=4 and type!=Geometry`.
   """
   source, wanted = os.fspath(source), Wanted(prompt_field, answer_field, require_answer)
-  if source.startswith(tfds.PREFIX):
-    return Examples(_examples(source, source, tfds.read_tfds(source), wanted, is_readable))
+  conditions = parse_filter(row_filter)
   return Examples(
     example
-    for label, path in find_files(source).items()
-    for example in _examples(path, label, read_file(path, wanted.recognise), wanted, is_readable)
+    for path, label, rows in _tables(source, wanted)
+    for example in _examples(path, label, rows, wanted, is_readable, row_function, conditions)
   )
 
 
+def _tables(source: str, wanted: Wanted) -> Iterator[tuple[str, str, Iterable[Row]]]:
+  """Yields each file's path, the name that its examples' ids start with, and its rows."""
+  if source.startswith(tfds.PREFIX):
+    yield source, source, tfds.read_tfds(source)
+    return
+  for label, (path, splits) in find_files(source).items():
+    rows = read_file(path, wanted.recognise)
+    yield path, label, rows if splits == SPLITS else selection.in_splits(path, rows, splits)
+
+
 def _examples(
-  source: str, label: str, rows: Iterable[Row], wanted: Wanted, is_readable: Callable[[str], bool]
+  source: str,
+  label: str,
+  rows: Iterable[Row],
+  wanted: Wanted,
+  is_readable: Callable[[str], bool],
+  row_function: RowFunction | None,
+  conditions: Sequence[Condition],
 ) -> Iterator[Example]:
-  rows = iter(rows)
+  rows = selection.changed(source, rows, row_function) if row_function else iter(rows)
   first = list(itertools.islice(rows, _ROWS_THAT_SHOW_COLUMNS))
   if not first:
     raise UserError(f"{source} has no rows. Give a data set with at least one.")
   prompt_name, answer_name = wanted.find(source, first)
+  rows = itertools.chain(first, rows)
+  if conditions:
+    conditions = [
+      c._replace(column=filter_column(source, first, c.column, answer_name)) for c in conditions
+    ]
+    rows = selection.passing(source, rows, conditions)
   total, dropped, first_fault = 0, 0, ""
-  for row in itertools.chain(first, rows):
+  for row in rows:
     total += 1
     try:
       prompt = read_prompt(row, prompt_name)

@@ -5,10 +5,12 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from rl_lm.data.json_rows import read_json
 from rl_lm.data.parquet_rows import read_parquet
 from rl_lm.data.rows import Recognise, Row
+from rl_lm.data.splits import SPLITS
 from rl_lm.data.table_rows import read_table
 from rl_lm.errors import UserError, suggest
 
@@ -21,18 +23,30 @@ _READERS: dict[str, Callable[[str, Recognise], Iterator[Row]]] = {
   ".parquet": read_parquet,
 }
 _COMPRESSED = re.compile(r"\.(?:gz|gzip|zst|zstd)$")
+_SPLIT = re.compile(r"@(\w+)$")
 
 
-def find_files(source: str) -> dict[str, str]:
-  """Returns the paths in `FILE,GLOB,...`, each under the shortest name that tells them apart."""
+class File(NamedTuple):
+  """A path, and the splits of it that are wanted."""
+
+  path: str
+  splits: tuple[str, ...] = SPLITS
+
+
+def find_files(source: str) -> dict[str, File]:
+  """Returns the files in `FILE,GLOB@SPLIT,...`, under the shortest names that tell them apart."""
   # A name may hold a comma or brackets itself, so what exists is taken as it is.
-  whole = os.path.exists(os.path.expanduser(source))
+  whole = _exists(_SPLIT.sub("", source)) or _exists(source)
   parts = [source] if whole else filter(None, map(str.strip, source.split(",")))
-  found = {os.path.abspath(path): path for part in parts for path in _matches(part)}
+  found: dict[str, File] = {}
+  for pattern, splits in map(_without_split, parts):
+    for path in _matches(pattern):
+      earlier = found.get(absolute := os.path.abspath(path), File(path, ())).splits
+      found[absolute] = File(path, tuple(s for s in SPLITS if s in earlier + splits))
   if not found:
     raise UserError(f"{source!r} names no file. Give a path, such as train.jsonl.")
   folder = os.path.commonpath([os.path.dirname(path) for path in found])
-  return {os.path.relpath(absolute, folder): path for absolute, path in found.items()}
+  return {os.path.relpath(absolute, folder): file for absolute, file in found.items()}
 
 
 def read_file(path: str, recognise: Recognise = lambda names: 0) -> Iterator[Row]:
@@ -42,6 +56,18 @@ def read_file(path: str, recognise: Recognise = lambda names: 0) -> Iterator[Row
       f"{path}: cannot tell the format from the name. End it in one of {', '.join(_READERS)}."
     )
   return _READERS[extension](path, recognise)
+
+
+def _exists(path: str) -> bool:
+  return os.path.exists(os.path.expanduser(path))
+
+
+def _without_split(part: str) -> tuple[str, tuple[str, ...]]:
+  if _exists(part) or not (match := _SPLIT.search(part)):
+    return part, SPLITS
+  if match[1] not in SPLITS:
+    raise UserError(f"{part}: a file has no split {match[1]!r}. {suggest(match[1], SPLITS)}")
+  return part[: match.start()], (match[1],)
 
 
 def _extension(path: str) -> str:

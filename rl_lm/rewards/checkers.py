@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from rl_lm.errors import UserError
+from rl_lm.rewards.choices import check_choice
 from rl_lm.rewards.maths import check_math, gold_answer
 from rl_lm.rewards.notation import plain_integer
 
@@ -46,5 +47,6 @@ CHECKERS: Mapping[str, Checker] = {
   "math": check_math,
   "integer": check_integer,
   "exact": check_exact,
+  "choice": check_choice,
   "knights_knaves": check_knights_knaves,
 }

@@ -32,9 +32,9 @@ def _without_full_stop(text: str) -> str:
   return text if text.endswith(r"\right.") else text.removesuffix(".").rstrip()
 
 
-def _boxes(text: str) -> list[str]:
+def boxes(text: str) -> list[str]:
   r"""Returns the contents of each outermost, closed `\boxed{}`."""
-  boxes, depth, start = [], 0, 0
+  found, depth, start = [], 0, 0
   for token in _BOX_TOKEN.finditer(text):
     if token[0].startswith(r"\boxed"):
       start = start if depth else token.end()
@@ -42,8 +42,8 @@ def _boxes(text: str) -> list[str]:
     elif depth and token[0] in ("{", "}"):
       depth += 1 if token[0] == "{" else -1
       if not depth:
-        boxes.append(text[start : token.start()].strip())
-  return boxes
+        found.append(text[start : token.start()].strip())
+  return found
 
 
 def marked_answer(text: str) -> str | None:
@@ -51,14 +51,14 @@ def marked_answer(text: str) -> str | None:
   lines = list(_NUMBER_LINE.finditer(text))
   if lines and lines[-1].start() > text.rfind(r"\boxed"):
     return lines[-1][1]
-  boxes = set(_boxes(text))
-  if not boxes and (line := _LATEX_LINE.search(text)):
-    boxes = {line[1].strip()}
-  if len(boxes) > 1:
+  boxed = set(boxes(text))
+  if not boxed and (line := _LATEX_LINE.search(text)):
+    boxed = {line[1].strip()}
+  if len(boxed) > 1:
     return text  # math-verify reads these as a set, so boxing several guesses does not pay.
-  if not boxes:
+  if not boxed:
     return None
-  box = _without_full_stop(boxes.pop())
+  box = _without_full_stop(boxed.pop())
   return plain_number(box) or rf"\boxed{{{box}}}"
 
 

@@ -67,6 +67,12 @@ def ternary_values(error_penalty: float) -> dict[Outcome, float]:
   }
 
 
+def penalty_statement(error_penalty: float) -> str:
+  """Returns `ternary_values` in words, for the control that is told the penalty but not trained."""
+  wrong = 0.0 - error_penalty
+  return f'A right answer scores 1, a wrong answer scores {wrong:g}, and "{ABSTENTION}" scores 0.'
+
+
 @dataclasses.dataclass(frozen=True)
 class OutcomeReward:
   """A `Reward` that grades each episode against its example's answer.

@@ -13,6 +13,7 @@ from rl_lm.rewards import outcomes
 from rl_lm.rewards.checkers import CHECKERS, Checker
 from rl_lm.rewards.containment import Contained
 from rl_lm.rewards.functions import RETURNED_NONE, as_reward
+from rl_lm.rewards.maths import is_whole_gold
 from rl_lm.rewards.timeouts import Overdue, call_within
 from rl_lm.types import Episode, Example, Group, Score
 
@@ -56,6 +57,15 @@ class WeightedReward:
       self._add(episode, [(term, scores[place]) for term, scores in results])
       for place, episode in enumerate(episodes)
     ]
+
+  def is_readable(self, gold: str) -> bool:
+    """Only to a maths checker is `null` or an odd brace a fault. Quick enough for every row."""
+    return not self._grades_maths or is_whole_gold(gold)
+
+  @functools.cached_property
+  def _grades_maths(self) -> bool:
+    checks = [f.check for f in self.functions if isinstance(f, outcomes.OutcomeReward)]
+    return CHECKERS["math"] in checks or CHECKERS["integer"] in checks
 
   def check_gold(self, examples: Sequence[Example]) -> None:
     """Tries the built-in terms on a data set's first gold answers, before any time is spent."""
@@ -102,7 +112,7 @@ def make_reward(
       `module:function` or `file.py:function`.
     error_penalty: What a wrong answer costs under `ternary`.
     answer_format: Where `binary` and `ternary` find the answer: `free` or `tags`.
-    checker: How they compare it: `math`, `integer`, `exact`, `knights_knaves` or your own.
+    checker: How they compare it: a key of `CHECKERS`, or your own.
     timeout: Seconds for one call of your own code, or 0 for no limit.
     allow_none: Whether None from a term, for a whole group, means that the term does not apply.
     stop_on_hangs: Whether to raise once a term has hung on several groups in a row.

@@ -3,7 +3,8 @@
 import random
 from collections.abc import Iterator
 
-from rl_lm.tasks.problem import Problem, split_of
+from rl_lm.data.splits import split_of
+from rl_lm.tasks.problem import Problem
 
 
 def sums(level: int, split: str, rng: random.Random) -> Iterator[Problem]:
@@ -26,6 +27,15 @@ def sums_of_three(level: int, split: str, rng: random.Random) -> Iterator[Proble
     terms = [numbers.start + index // size**place % size for place in range(3)]
     if split_of(str(sorted(terms))) == split:
       yield Problem("+".join(map(str, terms)) + "=", str(sum(terms)))
+
+
+def sum_choices(level: int, split: str, rng: random.Random) -> Iterator[Problem]:
+  """Yields `sums_of_three` as questions with four options, in which only the sum marks the key."""
+  for prompt, answer, _ in sums_of_three(level, split, rng):
+    # A block of four that holds the sum, wherever in it that falls.
+    options = [int(answer) // 4 * 4 + place for place in rng.sample(range(4), 4)]
+    listed = "".join(f"{letter}. {n}\n" for letter, n in zip("ABCD", options, strict=True))
+    yield Problem(f"{prompt}\n{listed}", "ABCD"[options.index(int(answer))])
 
 
 def _numbers(digits: int) -> range:

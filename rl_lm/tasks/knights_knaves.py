@@ -11,8 +11,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
+from rl_lm.data.splits import split_of
 from rl_lm.errors import UserError
-from rl_lm.tasks.problem import Problem, split_of
+from rl_lm.tasks.problem import Problem
 
 # ("knight" | "knave", person), ("not", p) or ("and" | "or" | "implies" | "iff", p, q).
 Statement: TypeAlias = tuple[Any, ...]

@@ -1,11 +1,7 @@
-"""What a task's generator yields, and the rule that puts it in a split."""
+"""What a task's generator yields."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-SPLITS = ("train", "validation", "test")
-_SPLIT_OF_TENTH = ("train",) * 7 + ("validation",) + ("test",) * 2
 
 
 class Problem(NamedTuple):
@@ -14,12 +10,3 @@ class Problem(NamedTuple):
   prompt: str
   answer: str
   fields: Mapping[str, Any] = {}
-
-
-def split_of(key: str) -> str:
-  """Returns the split of a problem, given text that is the same for all of its wordings.
-
-  Nothing but the key decides, so no choice of counts or levels can make two splits overlap.
-  """
-  digest = hashlib.blake2b(key.encode(), digest_size=8).digest()
-  return _SPLIT_OF_TENTH[int.from_bytes(digest, "big") % 10]

@@ -207,7 +207,8 @@ def test_globs_and_several_files():
     pathlib.Path(name).parent.mkdir(parents=True, exist_ok=True)
     pathlib.Path(name).touch()
   assert list(find_files("b/train.csv, */train.csv")) == ["b/train.csv", "a/train.csv"]
-  assert find_files("b/**/*.csv") == {"c/test.csv": "b/c/test.csv", "train.csv": "b/train.csv"}
+  paths = {label: file.path for label, file in find_files("b/**/*.csv").items()}
+  assert paths == {"c/test.csv": "b/c/test.csv", "train.csv": "b/train.csv"}
   assert list(find_files(names[3])) == [names[3]]
   with pytest.raises(UserError, match=r"\*\.json: no such file"):
     find_files("a/train.csv,*.json")

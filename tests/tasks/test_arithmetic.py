@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from rl_lm.data.splits import SPLITS
 from rl_lm.tasks import generate
-from rl_lm.tasks.problem import SPLITS
 
 
 def test_sums():
@@ -34,3 +34,12 @@ def test_a_sum_and_its_mirror_image_share_a_split(split):
   examples = generate("arithmetic", split, 90 * 90, levels=[2])
   pairs = {tuple(re.findall(r"\d+", example.prompt)) for example in examples}
   assert pairs == {(b, a) for a, b in pairs}
+
+
+def test_the_letter_of_a_choice_is_that_of_the_sum():
+  examples = generate("sum_choices", "train", 200)
+  for example in examples:
+    question, *lines = example.prompt.splitlines()
+    total = sum(map(int, question[:-1].split("+")))
+    assert [line[0] for line in lines if int(line[3:]) == total] == [example.answer]
+  assert {example.answer for example in examples} == set("ABCD")

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
+from rl_lm.data.splits import SPLITS, split_of
 from rl_lm.errors import UserError
 from rl_lm.tasks import TASKS, generate
-from rl_lm.tasks.problem import SPLITS, split_of
 
 every_task = pytest.mark.parametrize("name", TASKS)
 
