@@ -61,7 +61,7 @@ def read_source(
 
 
 def read_sets(
-  config: ConfigDict, sources: str, split: str, reward: WeightedReward | bool | None
+  config: ConfigDict, sources: str, split: str, need_answer: WeightedReward | bool | None
 ) -> Sets:
   """Reads `SOURCE`, which takes the name of the split, or `name=SOURCE,name=SOURCE`."""
   sets: dict[str, list[Example]] = {}
@@ -72,7 +72,7 @@ def read_sets(
     name, source = named.groups() if named else (split, entry)
     if name in sets:
       raise UserError(f"Two sets are named {name!r} in {sources!r}. Give each its own name.")
-    sets[name] = read_source(config, source, split, reward)[: config.eval.max_examples or None]
+    sets[name] = read_source(config, source, split, need_answer)[: config.eval.max_examples or None]
   return sets
 
 
