@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
@@ -18,6 +19,11 @@ from rl_lm.errors import UserError
 _FINISH_SECONDS = 60.0  # Left to itself, W&B waits for ever for a network that is down.
 
 
+def _is_installed() -> bool:
+  """A folder of W&B's logs on Python's path would pass for a package too, but has no origin."""
+  return bool((spec := find_spec("wandb")) and spec.origin)
+
+
 class WandbLog:
   """Does nothing outside `running`, on any host but the first, or once W&B has failed."""
 
@@ -26,7 +32,7 @@ class WandbLog:
     self._run: Any = None
     self._failed = False
     self._defined: set[str] = set()
-    if config.log.wandb_project and not sharing.first(lambda: bool(find_spec("wandb"))):
+    if config.log.wandb_project and not sharing.first(_is_installed):
       raise UserError(
         "log.wandb_project needs the package wandb. Run `pip install wandb`, or set the key to ''."
       )
@@ -88,7 +94,11 @@ class WandbLog:
           reinit="create_new",  # The caller may have a W&B run of their own open.
           settings=wandb.Settings(console="off", finish_timeout=_FINISH_SECONDS),
         )
-      except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
+      except wandb.Error as error:
+        refusals = wandb.errors.UsageError, wandb.errors.AuthenticationError
+        # When the server turns a key down, only the message tells that from an outage.
+        if not (isinstance(error, refusals) or re.search(r"error 40[13]\b", str(error))):
+          raise
         raise UserError(
           f"Weights & Biases refused to start: {error}\nMend that, set WANDB_MODE=offline, or set "
           "log.wandb_project to ''."

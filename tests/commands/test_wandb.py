@@ -3,7 +3,10 @@
 import json
 import os
 import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -95,18 +98,21 @@ def test_a_refusal_at_the_start_is_an_error_but_an_outage_is_not(wandb, tmp_path
   with pytest.raises(UserError, match=r"refused.*a/b"), log_to(tmp_path, "a/b").running():
     pass
 
-  def time_out(**_):
-    raise wandb.errors.CommError("timed out")
-
-  monkeypatch.setattr(wandb, "init", time_out)
+  # W&B 0.32's words for a server that answers with these statuses.
+  messages = ("returned error 401: {}", "context deadline exceeded\nwhile retrying: HTTP 503")
+  monkeypatch.setattr(wandb, "init", Mock(side_effect=map(wandb.errors.CommError, messages)))
+  with pytest.raises(UserError, match=r"refused.*401"), log_to(tmp_path).running():
+    pass
   first = (tmp_path / "wandb/run.json").read_text()
   with (log := log_to(tmp_path)).running():
     log.write("rl", 1, {"loss": 1.0})
   assert (tmp_path / "wandb/run.json").read_text() != first  # With no checkpoint, a new run.
 
 
-def test_a_missing_package_is_named_before_anything_is_written(tmp_path, monkeypatch, capsys):
-  monkeypatch.setitem(sys.modules, "wandb", None)
+# The second is what Python makes of a folder called wandb.
+@pytest.mark.parametrize("found", [None, module_from_spec(ModuleSpec("wandb", None))])
+def test_a_missing_package_is_named_before_any_write(found, tmp_path, monkeypatch, capsys):
+  monkeypatch.setitem(sys.modules, "wandb", found)
   flags = ["--config=grpo:tiny", f"--workdir={tmp_path}", "--config.log.wandb_project=sums"]
   assert main(flags) == 2
   assert "pip install wandb" in capsys.readouterr().err and not list(tmp_path.glob("[!.]*"))
