@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.fake_gcs import BUCKET
 from rl_lm.checkpoints.files import write_json
+from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.errors import UserError
 from rl_lm.evaluation.report import curves, results, settings, write_report
 from rl_lm.evaluation.report.charts import Axis
@@ -113,6 +114,50 @@ def test_runs_are_named_by_what_tells_them_apart(sweep):
   assert "differ in reward.error_penalty" in page(sweep / "new", folders)
 
 
+def test_a_sweep_that_is_being_extended_shows_its_new_arms_and_seeds(sweep):
+  write_json(sweep / "study.json", {"runs": {"very fast": {0: "fast/seed_0"}}})
+  assert {arm.name: len(arm.runs) for arm in read_arms([sweep])} == {"very fast": 3, "slow": 3}
+
+
+def test_a_folder_of_runs_and_sweeps_compares_them(tmp_path):
+  for name in ("run_10", "run_2", "rates/0.0001/seed_0", "rates/3e-05/seed_0"):
+    write_run(tmp_path / name)
+  (tmp_path / "data").mkdir()
+  for _ in range(2):  # The second time, the page lies among them.
+    names = re.findall("<button aria-pressed[^>]*>(.*?)<", page(tmp_path))
+    assert names == ["rates: 3e-05", "rates: 0.0001", "run_2", "run_10"]
+
+
+@pytest.mark.parametrize(
+  "names",
+  [
+    {"a.b.name=x+a.rate=1e+30": "x, rate=1e+30", "a.name=": "name=", "v1.5+kl": "v1.5+kl"},
+    {"a.rate=1": "a.rate=1", "b.rate=1": "b.rate=1"},
+  ],
+)
+def test_varied_keys_lose_their_sections_if_the_arms_stay_distinct(names, tmp_path):
+  write_json(tmp_path / "study.json", {"runs": {name: {0: "none"} for name in names}})
+  assert [arm.name for arm in read_arms([tmp_path])] == list(names.values())
+
+
+def test_a_later_evaluation_does_not_hide_that_of_training(tmp_path):
+  old, new, again = (summary(outcomes) for outcomes in ("wwww", "ccww", "cccc"))
+  write_run(tmp_path, evaluations__test_0={"summary": {"sets": {"own": old}}})
+  workdir = Workdir(tmp_path)
+  trained = {"before": {"sets": {"own": old}}, "after": {"sets": {"own": new}}}
+  workdir.write_results(trained | {"gain": {"score": 1.0}})
+  for number, sets in enumerate([{"own": old}, {"own": again, "other": old}], 1):
+    write_json(workdir.evaluations / f"eval-{number}.json", {})
+    workdir.write_results({"after": {"sets": sets}})
+  found = results.by_set(read_arms([tmp_path]))
+  assert {s.name: [e.mean for e in s.measures[0].arms[0].values()] for s in found} == {
+    "own": [-1, 0],
+    "own, by --mode=eval": [1],
+    "other": [-1],
+  }
+  assert [list(s.gains) for s in found] == [[0], [], []]
+
+
 def test_evaluation_shows_every_set_with_intervals(tmp_path):
   old, new = summary("aaaa"), summary("cccw")
   found = {
@@ -144,6 +189,8 @@ def test_spectra_and_their_drift(tmp_path):
   np.testing.assert_allclose([found["dashed"], found[""]], [spectra[0], spectra[10]], atol=0.002)
   np.testing.assert_allclose(drawn(change, change.lines[0].points)[1], [1e-3, 1e-2, 0.1], rtol=0.01)
   np.testing.assert_allclose(drawn(drift, drift.lines[0].points), [[5, 10], [0.01, 0.1]], rtol=0.01)
+  (tmp_path / "evaluations/spectra-5.json").unlink()
+  assert len(curves.spectrum_charts(read_arms([tmp_path]))) == 2
 
 
 def test_a_long_run_gives_a_small_page_that_spans_it(tmp_path):
@@ -180,6 +227,16 @@ def test_evaluations_show_the_same_prompts_and_a_huge_one_is_read_in_part(tmp_pa
   )
   assert before[:50] == after[:50] and 50 < len(before) < 150 and max(before) > 250
   assert alone and max(alone) < 170 and len(found) == len(before + after + alone)
+
+
+def test_equal_samples_are_shown_once_with_their_count(tmp_path):
+  samples = [sample(), sample(reward=0.0), sample(), sample(2)]
+  found = samples_of(write_run(tmp_path, samples=samples))
+  assert [(s["step"], s["reward"], s.get("times", 1)) for s in found] == [
+    (1, 1, 2),
+    (1, 0, 1),
+    (2, 1, 1),
+  ]
 
 
 def test_a_hundred_runs_share_one_budget(tmp_path):

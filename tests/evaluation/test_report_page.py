@@ -34,6 +34,7 @@ DRIVER = """<script>addEventListener("load", () => {
   seen.filtered = [
     choose("run", "plain"), choose("outcome", "wrong"), choose("step", "4"), choose("run", ""),
   ];
+  seen.about = all(".about").at(-1).innerText.split("\\n");
   choose("outcome", ""), choose("step", ""), choose("text", "ONERROR");
   seen.turns = texts(".turn").slice(-5);
   seen.evaluated = choose("source", "test");
@@ -61,7 +62,7 @@ def page(tmp_path_factory):
   other = write_run(
     folder / "other",
     [{"step": 1, "reward": 0, MARKUP: 1}, {"step": 2, "reward": 0.5}],
-    [marked, sample(4, completion="other", outcome="wrong")],
+    [marked, *[sample(4, completion="other", outcome="wrong", parts={"style": 0.25})] * 3],
     config=config | {MARKUP: MARKUP},
     eval={"after": {"sets": {MARKUP: summary, "second": summary}}},
     evaluations__test_2={"samples": {MARKUP: [[sample(completion=MARKUP)]]}},
@@ -90,6 +91,7 @@ def test_the_filters_work_and_markup_stays_text_even_without_the_policy(page, tm
   assert (seen["first"], seen["more"]) == (10, 15)
   assert seen["filtered"][1:] == [["c12", "c10", "c8", "c6", "c4", "c2"], ["c4"], ["c4", "other"]]
   assert "other" not in seen["filtered"][0] and seen["evaluated"] == [MARKUP]
+  assert seen["about"][:4] == ["wrong", "\N{MULTIPLICATION SIGN} 3", "reward 1", "style 0.25"]
   roles = (f"{role}{MARKUP}" for role in ("completion", "answer", "error"))
   assert seen["turns"] == [MARKUP * 2, "usera?", *roles]
   assert seen["texts"].pop("h1") == ["<img src=x>"]

@@ -30,7 +30,7 @@ def write_report(
   """Writes `workdir/report.html` from whichever logs exist, and returns its path.
 
   Args:
-    workdir: Without `runs`, the run or the sweep to describe.
+    workdir: Without `runs`, the run, the sweep or the folder of those to describe.
     runs: Folders of runs or sweeps to compare, as a list or by label.
   """
   workdir = bucket.as_path(workdir)

@@ -58,10 +58,11 @@ def spectrum_charts(arms: Sequence[Arm]) -> dict[str, list[Chart]]:
       line_chart(name, _seeds(arms, name, _last_change), _points(arms), along="rank", log=True)
       for name in names
     ],
-    "Drift: the greatest of those changes, by step": [
-      line_chart(name, _seeds(arms, name, _drift), _points(arms), log=True) for name in names
-    ],
   }
+  if any(len(run.spectra) > 2 for arm in arms for run in arm.runs):  # Or it would be one point.
+    charts["Drift: the greatest of those changes, by step"] = [
+      line_chart(name, _seeds(arms, name, _drift), _points(arms), log=True) for name in names
+    ]
   return {heading: list(filter(None, found)) for heading, found in charts.items() if any(found)}
 
 

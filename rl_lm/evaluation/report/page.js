@@ -70,6 +70,7 @@ function sampleCard(sample, namesRun) {
     "div", "about",
     sample.outcome && badge(sample.outcome),
     sample.truncated && badge("truncated"),
+    sample.times && make("b", "", `× ${sample.times}`),
     make("b", "", `reward ${rounded(sample.reward)}`),
     ...Object.entries(sample.parts ?? {}).map(([name, x]) => make("small", "", `${name} ${rounded(x)}`)),
     make("small", "where", where.filter(Boolean).join(" · ")),

@@ -74,7 +74,7 @@ def study_figures(arms: Sequence[Arm]) -> Table | None:
   rows = [
     (place, [arm.name, len(arm.figures), *(_estimate(arm.figures, name) for name in names)])
     for place, arm in enumerate(arms)
-    if arm.figures
+    if _numeric_keys(arm.figures)
   ]
   return Table(["", "seeds", *names], rows) if names else None
 

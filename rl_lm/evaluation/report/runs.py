@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from rl_lm.config import flatten
 from rl_lm.errors import UserError
 
 T = TypeVar("T")
+# An arm's name, its runs' folders by label, and the figures that a sweep found for them.
+_FoundArm: TypeAlias = tuple[str, dict[str, Path], list[Mapping[str, Any]]]
 
 _MARKS = ("metrics.jsonl", "eval.json", "checkpoints/run.json")
 # Of a longer log, the lines that are parsed: for all runs together, and the limits for one.
@@ -38,7 +40,7 @@ class RunLogs:
 
   Attributes:
     config: By dotted key.
-    results: `eval.json`, or until there is one, the evaluation from before RL.
+    results: As in `eval.json`. Until training ends, only the evaluation from before RL.
     saved: The files of `evaluations/`, by kind and then by number, in order.
     spectra: Singular values, by step and matrix.
   """
@@ -90,27 +92,56 @@ def _labelled(folders: Iterable[str | Path]) -> dict[str, Path]:
   return labels
 
 
-def _find(label: str, folder: Path, prefixed: bool) -> Iterator[tuple[str, dict[str, Path], list]]:
+def _find(label: str, folder: Path, prefixed: bool) -> list[_FoundArm]:
+  """Takes the folder for a run, or else for a sweep, or else for a folder of those."""
+  if found := _run_or_sweep(label, folder, prefixed):
+    return found
+  inside = sorted(folder.glob("*"), key=_naturally) if folder.is_dir() else []
+  for path in inside:
+    found += _run_or_sweep(f"{label}/{path.name}" if prefixed else path.name, path, True)
+  if not found:
+    raise UserError(
+      f"{folder} holds no run: it has no metrics.jsonl, eval.json or study.json, nor has any "
+      "folder in it. Give the --workdir of a run or of a sweep, or name some with --runs=DIR,DIR."
+    )
+  return found
+
+
+def _run_or_sweep(label: str, folder: Path, prefixed: bool) -> list[_FoundArm]:
+  if not folder.is_dir():
+    return []
   if _is_run(folder):
-    yield (label := label or folder.name), {label: folder}, []
-    return
+    return [((label := label or folder.name), {label: folder}, [])]
   study = _read(folder / "study.json")
   trials = {
     arm: {f"seed {seed}": folder / str(path) for seed, path in section(study["runs"], arm).items()}
     for arm in section(study, "runs")
   }
-  if not trials and folder.is_dir():  # A sweep writes study.json only at its end.
-    for path in sorted(filter(_is_run, folder.glob("*/seed_*")), key=str):
-      trials.setdefault(path.parent.name, {})[path.name.replace("_", " ")] = path
-  if not trials:
-    raise UserError(
-      f"{folder} holds no run: it has no metrics.jsonl, eval.json or study.json. Give the "
-      "--workdir of a run or of a sweep, or name some with --runs=DIR,DIR."
-    )
-  for arm, seeds in trials.items():
-    name, figures = f"{label}: {arm}" if prefixed else arm, section(study, "figures", arm)
+  # study.json is written at a sweep's end, so it lacks the arms and seeds of one that is under way.
+  arm_in = {path.parent.name: arm for arm, seeds in trials.items() for path in seeds.values()}
+  for path in sorted(filter(_is_run, folder.glob("*/seed_*")), key=_naturally):
+    arm = arm_in.get(path.parent.name, path.parent.name)
+    trials.setdefault(arm, {})[path.name.replace("_", " ")] = path
+  found = []
+  for (arm, seeds), short in zip(trials.items(), _shortened(list(trials)), strict=True):
+    name, figures = f"{label}: {short}" if prefixed else short, section(study, "figures", arm)
     runs = {f"{name}, {seed}": path for seed, path in seeds.items()}
-    yield name, runs, [section(figures, seed) for seed in figures]
+    found.append((name, runs, [section(figures, seed) for seed in figures]))
+  return found
+
+
+def _shortened(arms: Sequence[str]) -> Sequence[str]:
+  """Makes `a.name=x+a.rate=1`, as `--vary` names an arm, into `x, rate=1`, if that is clear."""
+  parts = (re.split(r"\+(?=[\w.]+=)", arm) for arm in arms)
+  sections = r"^(\w+\.)+(name=(?=.)|(?=\w+=))"
+  short = [", ".join(re.sub(sections, "", part) for part in own) for own in parts]
+  return short if len(set(short)) == len(arms) else arms
+
+
+def _naturally(path: Path) -> list[Any]:
+  """Puts penalty_2 before penalty_10, and 3e-05 before 0.0001."""
+  parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", "/".join(path.parts[-2:]))
+  return [float(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
 def _is_run(folder: Path) -> bool:
@@ -119,12 +150,10 @@ def _is_run(folder: Path) -> bool:
 
 def _read_run(label: str, folder: Path, lines: int) -> RunLogs:
   saved: dict[str, dict[int, Path]] = {}
-  names = (re.fullmatch(r"(\w+)-(\d+)\.json", p.name) for p in folder.glob("evaluations/*.json"))
+  names = (re.fullmatch(r"(.+)-(\d+)\.json", p.name) for p in folder.glob("evaluations/*.json"))
   for name in sorted(filter(None, names), key=lambda name: int(name[2])):
     saved.setdefault(name[1], {})[int(name[2])] = folder / "evaluations" / name[0]
-  results = _read(folder / "eval.json")
-  if not results and 0 in saved.get("test", {}):
-    results = {"before": _read(saved["test"][0]).get("summary")}
+  results = _read_results(folder, saved)
   spectra = {
     step: {name: np.array(values, float) for name, values in _read(path).items() if values}
     for step, path in evenly(list(saved.get("spectra", {}).items()), _SPECTRA)
@@ -132,6 +161,25 @@ def _read_run(label: str, folder: Path, lines: int) -> RunLogs:
   config = dict(flatten(_read(folder / "config.json")))
   metrics = (_read_metrics(folder / stage / "metrics.jsonl", lines) for stage in ("", "supervised"))
   return RunLogs(label, folder, config, results, next(metrics), next(metrics), saved, spectra)
+
+
+def _read_results(folder: Path, saved: Mapping[str, Mapping[int, Path]]) -> Mapping[str, Any]:
+  """`--mode=eval` replaces training's results. They are restored, and its sets added to theirs."""
+  latest = _read(folder / "eval.json")
+  if "before" in latest or 0 not in saved.get("test", {}):
+    return latest
+  earlier = map(_read, reversed(list(saved.get("replaced-eval", {}).values())))
+  results = next((found for found in earlier if "before" in found), None) or {
+    "before": _read(saved["test"][0]).get("summary")
+  }
+  if "eval" not in saved:
+    return results
+  own = section(results, "before", "sets")
+  added = {
+    f"{name}, by --mode=eval" if name in own else name: summary
+    for name, summary in section(latest, "after", "sets").items()
+  }
+  return results | {"after": {"sets": {**section(results, "after", "sets"), **added}}}
 
 
 def _read(path: Path) -> dict[str, Any]:

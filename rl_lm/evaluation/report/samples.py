@@ -1,5 +1,6 @@
 """Chooses the samples for the page's browser, within a budget of characters."""
 
+import collections
 import io
 import itertools
 import json
@@ -30,8 +31,14 @@ def choose_samples(arms: Sequence[Arm]) -> list[dict[str, Any]]:
     samples = [s for found in saved for s in _evaluation(*found, budget // 2 // len(saved))]
     samples += _training(run.folder / "samples.jsonl", budget // 2)
     if samples:
-      chosen.append({"label": run.label, "arm": place, "samples": samples})
+      chosen.append({"label": run.label, "arm": place, "samples": _without_repeats(samples)})
   return chosen
+
+
+def _without_repeats(samples: Sequence[Sample]) -> list[Sample]:
+  """A confident policy gives the same response again and again. It is shown once, with a count."""
+  counts = collections.Counter(map(json.dumps, samples))
+  return [json.loads(text) | ({"times": n} if n > 1 else {}) for text, n in counts.items()]
 
 
 def _latest_evaluations(run: RunLogs) -> list[tuple[Path, str, int | None]]:
@@ -47,7 +54,8 @@ def _evaluation(path: Path, kind: str, step: int | None, budget: int) -> Iterato
   """Takes prompts in the order of a hash, so that all steps and runs show the same ones."""
   sets = section(_read_start(path, max(budget * _READ_FOR_EACH_KEPT, 2**20)), "samples")
   for name, groups in sets.items():
-    source, left = kind if len(sets) == 1 else f"{kind}: {name}", budget // len(sets)
+    source = kind if len(sets) == 1 or name == kind else f"{kind}: {name}"
+    left = budget // len(sets)
     for group in sorted(filter(None, groups), key=_hash_of_example):
       for record in group[:_MOST_OF_A_GROUP]:
         if left > 0:
