@@ -26,7 +26,7 @@ class Dare(Scaled):
     super().__post_init__()
     check_number("drop", self.drop, "at least 0 and below 1", lambda x: 0 <= x < 1)
     check_number(
-      "seed", self.seed, "whole and 0 or more", lambda x: isinstance(x, numbers.Integral) and x >= 0
+      "seed", self.seed, "whole and 0 or more", lambda x: x >= 0 and isinstance(x, numbers.Integral)
     )
 
   def plan(self, read: Read) -> Plan:

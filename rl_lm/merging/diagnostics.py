@@ -12,6 +12,7 @@ import numpy as np
 
 from rl_lm.merging.linalg import svd
 from rl_lm.merging.spectra import measure_spectrum
+from rl_lm.merging.tall import condensed
 from rl_lm.merging.tensors import Tensor, check_number
 from rl_lm.merging.trees import Trees
 from rl_lm.types import PyTree
@@ -105,11 +106,12 @@ class Diagnostics:
 
 
 def _spectra(tensor: Tensor) -> dict[int, dict[str, float]]:
-  changed = {i: x for i, x in enumerate(tensor.experts) if not np.array_equal(x, tensor.base)}
+  changed = [i for i, x in enumerate(tensor.experts) if not np.array_equal(x, tensor.base)]
   if not changed:
     return {}
-  modes = svd(tensor.base)
-  return {i: measure_spectrum(modes, tensor.base, expert) for i, expert in changed.items()}
+  small, _ = condensed(tensor)
+  modes, length = svd(small.base), max(tensor.base.shape)
+  return {i: measure_spectrum(modes, small.base, small.experts[i], length) for i in changed}
 
 
 def _median(matrices: dict[str, Any], key: str) -> float | None:

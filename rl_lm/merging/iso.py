@@ -11,6 +11,7 @@ import numpy as np
 
 from rl_lm.merging.arithmetic import mean
 from rl_lm.merging.linalg import polar, svd
+from rl_lm.merging.tall import condensed
 from rl_lm.merging.tensors import Plan, Read, Tensor, check_share
 from rl_lm.optim.roles import Role
 from rl_lm.types import Array
@@ -39,9 +40,13 @@ class Iso:
     def merge(tensor: Tensor) -> np.ndarray:
       if not tensor.is_matrix:
         return tensor.moved(mean) if tensor.role is Role.VECTOR else tensor.base
-      merged, weights = merge_matrix(tensor.base, tensor.experts, keep_ratio=self.keep_ratio)
+      if tensor.is_unchanged:
+        coefficients[tensor.name] = [0.0] * len(tensor.experts)
+        return tensor.base
+      small, expand = condensed(tensor)
+      merged, weights = merge_matrix(small.base, small.experts, keep_ratio=self.keep_ratio)
       coefficients[tensor.name] = weights.tolist()
-      return merged
+      return expand(merged)
 
     return Plan(merge, {"coefficients": coefficients})
 
@@ -59,14 +64,12 @@ def merge_matrix(
     merged   = polar(U + P_U(sum c_i a_i)) S polar(V + P_V(sum c_i b_i))^T
   """
   check_share("keep_ratio", keep_ratio)
-  if all(np.array_equal(expert, base) for expert in experts):  # As LoRA leaves an embedding.
-    return np.array(base, np.float64), np.zeros(len(experts))
   u, spectrum, v = svd(base)
   kept = max(1, round(keep_ratio * len(spectrum)))
   left, right = map(list, zip(*(_moves(u, v, expert, kept) for expert in experts), strict=True))
 
   gram = np.zeros((len(experts),) * 2)
-  for start in range(0, len(u), _ROWS):  # An embedding is large, so no g_i is ever whole.
+  for start in range(0, len(u), _ROWS):  # No g_i of a tall matrix is ever whole.
     rows = slice(start, start + _ROWS)
     effects = [
       (a[rows] * spectrum) @ v.T + (u[rows] * spectrum) @ b.T

@@ -6,7 +6,7 @@ from rl_lm.types import Array
 
 # A Gram matrix squares the condition number, so at this limit it costs 6 of float64's 16 digits.
 _MAX_CONDITION = 1e3
-_NULL = 1e-12
+_NULL = 1e-9  # Above float64's rounding after `condensed`, and below float32's.
 
 
 def svd(matrix: Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -29,7 +29,7 @@ def singular_values(matrix: Array) -> np.ndarray:
   rows, columns = matrix.shape
   if rows != columns:
     squares = np.linalg.eigvalsh(matrix.T @ matrix if rows > columns else matrix @ matrix.T)
-    if _is_well_conditioned(squares):
+    if is_well_conditioned(squares):
       return np.sqrt(squares[::-1])
   return np.linalg.svd(matrix, compute_uv=False)
 
@@ -53,8 +53,9 @@ def polar(frame: np.ndarray) -> np.ndarray:
 def _from_gram(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
   """Returns S and V if they are accurate this way, which is several times as fast as an SVD."""
   squares, v = np.linalg.eigh(matrix.T @ matrix)
-  return (np.sqrt(squares[::-1]), v[:, ::-1].copy()) if _is_well_conditioned(squares) else None
+  return (np.sqrt(squares[::-1]), v[:, ::-1].copy()) if is_well_conditioned(squares) else None
 
 
-def _is_well_conditioned(squares: np.ndarray) -> bool:
+def is_well_conditioned(squares: np.ndarray) -> bool:
+  """Whether a Gram matrix with these ascending eigenvalues stands in for its matrix."""
   return bool(squares.size and squares[0] * _MAX_CONDITION**2 > squares[-1])

@@ -1,11 +1,12 @@
 """OrthoMerge-G-TIES: merges how the experts rotated each matrix, and what is left by TIES."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from rl_lm.merging.linalg import nonzero_svd
+from rl_lm.merging.tall import condensed
 from rl_lm.merging.tensors import Plan, Read, Tensor
 from rl_lm.merging.ties import Ties
 
@@ -31,28 +32,35 @@ class OrthoMerge(Ties):
     ties = super().plan(residuals)
 
     def merge(tensor: Tensor) -> np.ndarray:
-      generator, rest = _split(tensor)
-      if generator is None:
-        return ties.merge(rest)
-      return _rotated(tensor.base, generator) + ties.merge(rest)
+      rotate, rest = _split(tensor)
+      merged = ties.merge(rest)
+      del rest
+      return merged + rotate() if rotate else merged
 
     return Plan(merge, ties.found)
 
 
-def _split(tensor: Tensor) -> tuple[np.ndarray | None, Tensor]:
-  """Returns A, and the residuals as experts of a zero base. With no rotation: None, and itself."""
-  if not tensor.is_matrix or all(np.array_equal(x, tensor.base) for x in tensor.experts):
+def _split(tensor: Tensor) -> tuple[Callable[[], np.ndarray] | None, Tensor]:
+  """Returns what makes W Cay(A) and the residuals as experts of a zero base, or None and itself."""
+  if not tensor.is_matrix or tensor.is_unchanged:
     return None, tensor
-  base = tensor.base.astype(np.float64)
+  small, expand = condensed(tensor)
+  base = np.asarray(small.base, np.float64)
   total, norms, residuals = np.zeros((base.shape[1],) * 2), [], []
-  for expert in tensor.experts:
-    generator = _generator(base, expert.astype(np.float64))
+  zero = np.zeros(tensor.base.shape, tensor.base.dtype)
+  for expert, whole in zip(small.experts, tensor.experts, strict=True):
+    if np.array_equal(whole, tensor.base):  # A residual of rounding errors would vote in TIES.
+      norms.append(0.0)
+      residuals.append(zero)
+      continue
+    generator = _generator(base, np.asarray(expert, np.float64))
     total += generator
-    norms.append(np.linalg.norm(generator))
-    residuals.append((expert - _rotated(base, generator)).astype(expert.dtype))
+    norms.append(float(np.linalg.norm(generator)))
+    residuals.append(np.asarray(whole - expand(_rotated(base, generator)), whole.dtype))
   norm, wanted = np.linalg.norm(total), np.mean(norms)
   total *= wanted / norm if norm > _NEGLIGIBLE * wanted else 0
-  return total, dataclasses.replace(tensor, base=np.zeros_like(tensor.base), experts=residuals)
+  rest = dataclasses.replace(tensor, base=zero, experts=residuals)
+  return lambda: expand(_rotated(base, total)), rest
 
 
 def _generator(base: np.ndarray, expert: np.ndarray) -> np.ndarray:
@@ -64,10 +72,10 @@ def _generator(base: np.ndarray, expert: np.ndarray) -> np.ndarray:
   """
   if base.shape[0] < base.shape[1]:  # Its rank is at most the number of rows.
     (left, base), (right, expert) = np.linalg.qr(base.T), np.linalg.qr(expert.T)
-    p, _, q = nonzero_svd(base @ expert.T)
+    p, _, q = nonzero_svd(base @ expert.T, _NEGLIGIBLE**2)
     p, q = left @ p, right @ q
   else:
-    p, _, q = nonzero_svd(base.T @ expert)
+    p, _, q = nonzero_svd(base.T @ expert, _NEGLIGIBLE**2)
   squares, v = np.linalg.eigh(2 * np.eye(p.shape[1]) + p.T @ q + q.T @ p)  # (P + Q)^T (P + Q)
   solvable = squares > _NEGLIGIBLE**2
   whiten = v[:, solvable] / np.sqrt(squares[solvable])

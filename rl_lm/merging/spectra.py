@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from rl_lm.merging.linalg import singular_values, svd
+from rl_lm.merging.tall import condensed
 from rl_lm.merging.tensors import Plan, Read, Tensor, check_number
 from rl_lm.merging.trees import Trees
 from rl_lm.types import Array, PyTree
@@ -16,7 +17,7 @@ def spectral_drift(base: Array, tuned: Array) -> float:
 
   A random change gives about 1 / sqrt(max(m, n)), so compare small models by `kappa`.
   """
-  return measure_spectrum(svd(base), base, tuned)["spectral_drift"]
+  return measure_spectrum(svd(base), base, tuned, max(np.shape(base)))["spectral_drift"]
 
 
 def kappa(base: Array, tuned: Array) -> float:
@@ -24,13 +25,13 @@ def kappa(base: Array, tuned: Array) -> float:
 
   It is the share of the change that goes to the singular values, over a random change's share.
   """
-  return measure_spectrum(svd(base), base, tuned)["kappa"]
+  return measure_spectrum(svd(base), base, tuned, max(np.shape(base)))["kappa"]
 
 
 def measure_spectrum(
-  modes: tuple[np.ndarray, np.ndarray, np.ndarray], base: Array, tuned: Array
+  modes: tuple[np.ndarray, np.ndarray, np.ndarray], base: Array, tuned: Array, length: int
 ) -> dict[str, float]:
-  """Returns both measures and the change's norm, given the base's SVD."""
+  """Returns both measures and the change's norm, given the base's SVD and max(m, n)."""
   (u, spectrum, v), move = modes, np.array(tuned, np.float64)
   if move.shape != np.shape(base):
     raise ValueError(f"The matrix has shape {move.shape}, but the base has {np.shape(base)}.")
@@ -42,7 +43,7 @@ def measure_spectrum(
   return {
     "update_norm": norm,
     "spectral_drift": drift / norm,
-    "kappa": max(move.shape) * (along / norm) ** 2,
+    "kappa": length * (along / norm) ** 2,
   }
 
 
@@ -62,12 +63,12 @@ class SpectrumSwap:
     return Plan(self._swap, {})
 
   def _swap(self, tensor: Tensor) -> np.ndarray:
-    (tuned,) = tensor.experts
-    if not tensor.is_matrix or np.array_equal(tuned, tensor.base):
-      return tuned
-    mixed = (1 - self.alpha) * singular_values(tensor.base)
-    u, spectrum, v = svd(tuned)
-    return u @ (v * (mixed + self.alpha * spectrum)).T
+    if not tensor.is_matrix or tensor.is_unchanged:
+      return tensor.experts[0]
+    small, expand = condensed(tensor)
+    mixed = (1 - self.alpha) * singular_values(small.base)
+    u, spectrum, v = svd(*small.experts)
+    return expand(u @ (v * (mixed + self.alpha * spectrum)).T)
 
 
 def spectrum_swap(base: PyTree, tuned: PyTree, alpha: float = 0.0) -> PyTree:

@@ -43,6 +43,11 @@ class Tensor:
     """Whether it is a projection, an embedding or a head."""
     return self.role in (Role.KERNEL, Role.TABLE)
 
+  @property
+  def is_unchanged(self) -> bool:
+    """Whether every expert left it as it was, as LoRA leaves an embedding."""
+    return all(np.array_equal(expert, self.base) for expert in self.experts)
+
   def task_vectors(self) -> Iterator[np.ndarray]:
     """Yields expert - base, flattened, in blocks of shape [experts, entries]."""
     base, experts = self.base.ravel(), [expert.ravel() for expert in self.experts]

@@ -6,6 +6,7 @@ import numpy as np
 
 from rl_lm.merging.arithmetic import Scaled, mean
 from rl_lm.merging.linalg import nonzero_svd, polar
+from rl_lm.merging.tall import condensed
 from rl_lm.merging.tensors import Plan, Read, Tensor
 
 
@@ -24,12 +25,13 @@ class Tsv(Scaled):
   def _merge(self, tensor: Tensor) -> np.ndarray:
     if not (tensor.is_matrix and (kept := min(tensor.base.shape) // len(tensor.experts))):
       return tensor.moved(mean, self.scale)
+    if tensor.is_unchanged:
+      return tensor.base
+    small, expand = condensed(tensor)
 
     def leading(expert: np.ndarray) -> list[np.ndarray]:
-      modes = nonzero_svd(np.subtract(expert, tensor.base, dtype=np.float64))
+      modes = nonzero_svd(np.subtract(expert, small.base, dtype=np.float64))
       return [part[..., :kept].copy() for part in modes]
 
-    u, spectrum, v = map(np.hstack, zip(*map(leading, tensor.experts), strict=True))
-    if not spectrum.size:
-      return tensor.base
-    return tensor.base + polar(u) @ (polar(v) * (self.scale * spectrum)).T
+    u, spectrum, v = map(np.hstack, zip(*map(leading, small.experts), strict=True))
+    return expand(small.base + polar(u) @ (polar(v) * (self.scale * spectrum)).T)

@@ -131,6 +131,12 @@ def test_orthomerge_on_rotations():
   close(orthomerge(W0, [np.diag([2.0, -1])], density=1), np.diag([2, -1]))  # A reflection.
 
 
+def test_orthomerge_gives_an_untouched_expert_no_vote():
+  base = gaussian(7, 4, dtype=np.float64)
+  stretched = base @ (np.eye(4) + 0.01 * base.T @ base)  # It has no rotation.
+  close(orthomerge(base, [base, stretched], density=1), stretched)
+
+
 @pytest.mark.parametrize("shape", [(7, 4), (4, 4), (3, 7)])
 def test_orthomerge_against_the_formulas(shape):
   base, eye = gaussian(*shape, dtype=np.float64) + 2 * np.eye(*shape), np.eye(shape[1])
