@@ -76,10 +76,13 @@ def check_can_write(workdir: Workdir, names: Sequence[str]) -> None:
   """Checks that writing `hf/` harms neither an input, nor a run, nor someone else's model."""
   if workdir.identity.exists():
     raise UserError(f"{workdir.path} holds a training run, which owns hf/. Choose a new workdir.")
+  for place in (workdir.path, *workdir.path.parents):
+    if place.name in ("hf", "checkpoints") and Workdir(place.parent).identity.exists():
+      raise UserError(f"A training run replaces what is in {place}. Choose a workdir outside it.")
   for name in names:
     if bucket.holds(name) or os.path.exists(os.path.expanduser(name)):
-      place = os.path.relpath(_real(name), _real(workdir.path)).partition(os.sep)[0]
-      if place in (".", "hf", "hf.partial"):
+      top = os.path.relpath(_real(name), _real(workdir.path)).partition(os.sep)[0]
+      if top in (".", "hf", "hf.partial"):
         raise UserError(f"The input {name} lies where the result would go. Choose a new workdir.")
   if bucket.holds(workdir.path):
     with files.writing(workdir.hf):

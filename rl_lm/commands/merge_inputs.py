@@ -34,7 +34,7 @@ class Inputs:
     shapes: The tensors that are read, in order. A tied head is not among them.
     stamps: What shows that a file has been replaced, as a run that goes on replaces its `hf/`.
     fingerprints: A hash of each model's tensors.
-    tokenizer: The first of their folders that has one.
+    tokenizer: The folder whose tokenizer has the most tokens, and the first of equals.
   """
 
   sources: Sequence[Source]
@@ -133,18 +133,20 @@ def _check_architecture(base: Source, expert: Source) -> None:
 
 
 def _shared_tokenizer(sources: Sequence[Source]) -> Path | None:
-  """An expert may have added tokens, but no id may mean two things."""
-  first: tuple[Source, dict[int, str]] | None = None
+  """An expert may have added tokens, which the result keeps, but no id may mean two things."""
+  largest: tuple[Source, dict[int, str]] | None = None
   for source in sources:
     if vocabulary := read_vocabulary(source.card):
-      owner, known = first = first or (source, vocabulary)
+      owner, known = largest = largest or (source, vocabulary)
       if clashes := [i for i, token in vocabulary.items() if known.get(i, token) != token]:
         number = min(clashes)
         raise UserError(
           f"{source.name} has another tokenizer: token {number} is {vocabulary[number]!r} there, "
           f"but {known[number]!r} in {owner.name}. {_ADVICE}"
         )
-  return first[0].card if first else None
+      if len(vocabulary) > len(known):
+        largest = source, vocabulary
+  return largest[0].card if largest else None
 
 
 def _check_values(model: str, stored: Mapping[str, Stored], shapes: Shapes, bar: Any) -> str:

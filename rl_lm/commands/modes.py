@@ -38,7 +38,7 @@ def run_mode(
   elif mode == "merge":
     rl_lm.merge(workdir=path, dtype=config.export.dtype, **arguments)
   elif mode == "diagnose":
-    rl_lm.diagnose(workdir=path, **arguments)
+    rl_lm.diagnose(workdir=path, dtype=config.export.dtype, **arguments)
   elif mode == "frontier":
     rl_lm.frontier(config, path, **arguments)
   else:

@@ -19,7 +19,7 @@ from rl_lm.commands import merge_sources
 from rl_lm.errors import UserError
 from rl_lm.main import main
 from rl_lm.merging.tensors import Tensor
-from rl_lm.model.card import ModelCard
+from rl_lm.model.card import ModelCard, read_vocabulary
 from rl_lm.model.tensor_files import read_headers
 from rl_lm.model.weights import save_by_module, save_weights
 from tests.commands.conftest import snapshot
@@ -143,6 +143,21 @@ def test_an_expert_that_does_not_fit_is_refused_before_any_merging(
   assert message in capsys.readouterr().err and not Path("out").exists()
 
 
+def test_added_tokens_are_kept_unless_experts_disagree(models, capsys):
+  def add(name, token):
+    edit_json(
+      f"{name}/tokenizer.json",
+      lambda old: old["added_tokens"].append(
+        old["added_tokens"][0] | {"id": 257, "content": token}
+      ),
+    )
+
+  add("a", "<tool>")
+  assert run("--method=average") == 0 and read_vocabulary(Path("out/hf"))[257] == "<tool>"
+  add("b", "<think>")
+  assert run() == 2 and "'<think>' there, but '<tool>' in a" in capsys.readouterr().err
+
+
 def configure(**changes):
   edit_json("b/config.json", lambda config: config.update(changes))
 
@@ -212,6 +227,8 @@ def test_workdirs_as_inputs(finished, capsys):
   before = snapshot("run")
   with pytest.raises(UserError, match="holds a training run"):
     rl_lm.merge("out", ["again"], "run")
+  with pytest.raises(UserError, match="A training run replaces"):
+    rl_lm.merge("out", ["again"], "run/checkpoints/rl/4")
   assert snapshot("run") == before
   shutil.rmtree("run/checkpoints/rl")
   with pytest.raises(UserError, match="no checkpoint yet"):
@@ -264,3 +281,6 @@ def test_diagnose(models, capsys):
   assert run("--experts=a", "--option=alpha=0.25", mode="diagnose") == 0
   chex.assert_trees_all_equal(read("out/hf"), merging.spectrum_swap(models[0], models[1][0], 0.25))
   assert Path("out/evaluations/replaced-diagnostics-1.json").read_text() == first
+  narrow = "--config.export.dtype=bfloat16"
+  assert run("--experts=a", "--option=alpha=0.25", narrow, mode="diagnose") == 0
+  assert {stored.dtype for stored in read_headers("out/hf").values()} == {"BF16"}
