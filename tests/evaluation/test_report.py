@@ -108,10 +108,10 @@ def test_a_sweep_is_shown_by_arm(sweep, finished):
 def test_runs_are_named_by_what_tells_them_apart(sweep):
   folders = [sweep / "fast/seed_0", sweep / "slow/seed_0", sweep / "fast/seed_0"]
   assert [arm.name for arm in read_arms(folders)] == ["fast/seed_0", "slow/seed_0"]
-  write_json(folders[0] / "config.json", {"reward": {"error_penalty": 5.0}})
+  write_json(folders[0] / "config.json", {"reward": {"error_penalty": 5.0}, "data": {"eval": "a"}})
   arms = read_arms({"one": folders[0], "all": sweep})
   assert [arm.name for arm in arms] == ["one", "all: fast", "all: slow"]
-  assert "differ in reward.error_penalty" in page(sweep / "new", folders)
+  assert "differ in reward.error_penalty, so" in page(sweep / "new", folders)
 
 
 def test_a_sweep_that_is_being_extended_shows_its_new_arms_and_seeds(sweep):

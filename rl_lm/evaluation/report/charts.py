@@ -100,12 +100,12 @@ def line_chart(
   if trend and max(map(len, xs)) > 2 * trend:
     layers[1:] = [("pale", arms, points), ("trend", arms, trend)]
   curves = [
-    (arm, style, *_pooled(seeds, along_all.min(), np.ceil((np.ptp(along_all) + 1) / most)))
+    (arm, style, _pooled(seeds, along_all.min(), np.ceil((np.ptp(along_all) + 1) / most)))
     for style, given, most in layers
     for arm, seeds in enumerate(given)
     if seeds
   ]
-  means, spreads = (np.concatenate([curve[i] for curve in curves]) for i in (3, 4))
+  means, spreads = (np.concatenate([pool[i] for *_, pool in curves]) for i in (1, 2))
   positive, wide = means[means > 0], 0 < means.min() < means.max() / _LOG_FROM
   x = Axis.around(along_all, margin=0.0)
   if len(positive) and (log or wide):
@@ -118,7 +118,7 @@ def line_chart(
     return [f"{right},{down}" for right, down in pairs]
 
   lines = []
-  for arm, style, at, mean, spread in curves:
+  for arm, style, (at, mean, spread) in curves:
     middle, band = placed(at, mean), []
     if spread.any():
       band = placed(np.r_[at, at[::-1]], np.r_[mean + spread, (mean - spread)[::-1]])

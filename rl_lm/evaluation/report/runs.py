@@ -188,7 +188,8 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _read_metrics(path: Path, most: int) -> dict[str, Series]:
   """Lines are thinned by their count of keys, so the rare ones, as with a validation, all stay."""
-  kinds, columns = collections.defaultdict(list), collections.defaultdict(list)
+  kinds = collections.defaultdict(list)
+  columns: dict[str, list[float]] = collections.defaultdict(list)
   for line in path.read_bytes().split(b"\n") if path.exists() else ():
     kinds[line.count(b":")].append(line)
   for lines in kinds.values():

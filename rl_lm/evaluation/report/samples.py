@@ -81,7 +81,7 @@ def _training(path: Path, budget: int) -> list[Sample]:
   if not path.exists():
     return []
   with path.open("rb") as file:
-    typical = np.mean([len(file.readline()) for _ in range(4)])
+    typical = sum(len(file.readline()) for _ in range(4)) / 4
     count = int(np.clip(budget // (4 * min(typical, _LONGEST_TEXT) + 1), 2, _WINDOWS))
     span = int(budget / count * max(1, typical / _LONGEST_TEXT)) + 1  # Long lines will be cut.
     size = file.seek(0, io.SEEK_END)

@@ -21,7 +21,7 @@ _DEFAULTS = dict(flatten(default_config()))
 
 def facts(arms: Sequence[Arm]) -> dict[str, str]:
   """Returns the few things that say what the page is about."""
-  runs, common = _runs(arms), dict(cells for _, cells in shared(arms).rows)  # type: ignore[misc]
+  runs, common = _runs(arms), {key: value for _, (key, value) in shared(arms).rows}
   found = {"arms": str(len(arms))} if 1 < len(arms) < len(runs) else {}
   found |= {"runs": str(len(runs))} if len(runs) > 1 else {}
   found |= {name: common[key] for key, name in _FACTS.items() if common.get(key, '""') != '""'}
@@ -41,7 +41,7 @@ def cautions(arms: Sequence[Arm]) -> Iterator[str]:
     more = f"; and {extra} more" if (extra := len(unfinished) - _MOST_NAMED) > 0 else ""
     yield f"Not finished: {'; '.join(unfinished[:_MOST_NAMED])}{more}."
   values = _values(_runs(arms))
-  if keys := [key for key in _SHAPE_THE_SCORE if len(values.get(key, ())) > 1]:
+  if keys := [key for key in _SHAPE_THE_SCORE if len({*values.get(key, ())} - {'""'}) > 1]:
     yield f"The runs differ in {' and '.join(keys)}, so their scores do not measure the same thing."
 
 
