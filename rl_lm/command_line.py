@@ -159,7 +159,7 @@ def _mode_flags(values: flags.FlagValues) -> dict[str, Any]:
   mode = values.mode
   if not values.workdir and mode not in ("sample", "cascade", "plan"):
     raise UserError("No workdir is named. Pass --workdir=DIR; --help shows the other flags.")
-  found = {name: values[name].value for name in _MODE_FLAGS if values[name].present}
+  found: dict[str, Any] = {name: values[name].value for name in _MODE_FLAGS if values[name].present}
   for name in found:
     if mode not in (modes := _MODE_FLAGS[name][0]).split():
       raise UserError(f"--{name} is for --mode={_either(modes)}, but the mode is {mode}.")
