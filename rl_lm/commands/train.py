@@ -163,15 +163,15 @@ def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, di
     raise UserError(
       "No data is named. Pass --config.data.train=FILE, tfds:NAME/SPLIT or task:NAME."
     )
-  examples = datasets.read_source(config, data.train, "train", scorer.needs_answer)
-  test = datasets.read_sets(config, data.eval, "test", scorer.needs_answer)
-  validation = datasets.read_sets(config, data.validation, "validation", scorer.needs_answer)
+  examples = datasets.read_source(config, data.train, "train", scorer)
+  test = datasets.read_sets(config, data.eval, "test", scorer)
+  validation = datasets.read_sets(config, data.validation, "validation", scorer)
   if validation and not config.eval.every:
     raise UserError("data.validation is read every eval.every steps, which is 0. Set it.")
   shown: Sequence[Example] = []
   if warm.steps:
     shown = datasets.read_source(
-      config, warm.data or data.train, "train", scorer.needs_answer, warm.target_field
+      config, warm.data or data.train, "train", scorer, warm.target_field
     )
   validation = datasets.keep_apart(examples + shown, validation, test)
   for found in (examples, *test.values(), *validation.values()):

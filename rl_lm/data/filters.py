@@ -12,14 +12,15 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 _CONDITION = re.compile(r"([^<>=!]+)(<=|>=|!=|==|<|>|=)([^<>=!][^<>=]*)")
 # A condition's value may hold the word too, as in `type=Counting and Probability`.
 _AND = re.compile(r"\sand\s(?=(?:(?!\sand\s)[^<>=])+[<>=])")
-_NUMBER = re.compile(r"(?:[^\W\d]+ )?(-?\d+(?:\.\d+)?)")  # `4`, or `Level 4`.
+_NUMBER = re.compile(r"(?:[^\W\d]+ )?([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?)")  # Or `Level 4`.
 
 
 class Condition(NamedTuple):
-  """A column, and the test that its value must pass."""
+  """A column, the test that its value must pass, and the values that an = or != lists."""
 
   column: str
   holds: Callable[[Any], bool]
+  listed: tuple[str, ...] = ()
 
   def __call__(self, fields: Mapping[str, Any]) -> bool:
     return self.holds(get(fields, self.column))
@@ -38,8 +39,8 @@ def _condition(text: str) -> Condition:
     )
   column, sign, wanted = (part.strip() for part in match.groups())
   if sign not in _ORDERS:
-    values = [_text(value.strip().strip("'\"")) for value in wanted.split("|")]
-    return Condition(column, lambda x: any(_equal(x, v) for v in values) != (sign == "!="))
+    values = tuple(_text(value.strip().strip("'\"")) for value in wanted.split("|"))
+    return Condition(column, lambda x: any(equal(x, v) for v in values) != (sign == "!="), values)
   if (limit := _number(wanted)) is None:
     raise UserError(
       f"data.filter: {sign} needs a number, but {text!r} has {wanted!r}. Use = or !=."
@@ -47,7 +48,8 @@ def _condition(text: str) -> Condition:
   return Condition(column, lambda x: (n := _number(x)) is not None and _ORDERS[sign](n, limit))
 
 
-def _equal(value: Any, wanted: str) -> bool:
+def equal(value: Any, wanted: str) -> bool:
+  """Whether a row's value is the one that a condition lists."""
   is_bare_number = " " not in wanted and _NUMBER.fullmatch(wanted)
   return _number(value) == float(wanted) if is_bare_number else _text(value) == wanted
 

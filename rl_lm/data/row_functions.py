@@ -4,7 +4,7 @@ import string
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from rl_lm.data.columns import is_scalar
+from rl_lm.data.columns import is_blank, is_scalar
 from rl_lm.errors import UserError
 
 RowFunction: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any] | None]
@@ -23,16 +23,19 @@ def bare_prompt(row: dict[str, Any]) -> dict[str, Any]:
 def multiple_choice(row: dict[str, Any]) -> dict[str, Any] | None:
   """Letters the `options`, and makes `answer` the right letter. Drops a row with no clear key."""
   options = _labelled(row.get("options") or row.get("choices"))
-  keys = [row[name] for name in _KEY_COLUMNS if is_scalar(row.get(name))]
-  if not keys:
+  if not any(name in row for name in _KEY_COLUMNS):
     raise UserError(f"none of the columns {', '.join(_KEY_COLUMNS)} says which option is right.")
+  meant = [_meant(name, row[name], options) for name in _KEY_COLUMNS if is_scalar(row.get(name))]
   # A key that matches no option, such as a synonym of one, contradicts nothing.
-  named = [places for key in keys if (places := _places(key, options))]
-  agreed = [place for places in named for place in places if all(place in p for p in named)]
-  if not agreed:
+  named = [labels for labels in meant if labels]
+  # Parquet gives every row the labels of all, and a table pads its shorter rows.
+  shown = [label for label, text in options.items() if not is_blank(text)]
+  agreed = [label for label in shown if all(label in labels for labels in named)]
+  if not named or len(agreed) != 1:
     return None
-  lettered = dict(zip(string.ascii_uppercase, options.values(), strict=False))
-  return {**row, "options": lettered, "answer": string.ascii_uppercase[agreed[0]]}
+  letters = dict(zip(shown, string.ascii_uppercase, strict=False))
+  lettered = {letters[label]: options[label] for label in shown}
+  return {**row, "options": lettered, "answer": letters[agreed[0]]}
 
 
 def _labelled(options: Any) -> dict[str, Any]:
@@ -44,20 +47,33 @@ def _labelled(options: Any) -> dict[str, Any]:
     raise UserError(
       "a column `options` or `choices` must hold a list or object of 2 to 26 options."
     )
-  # Parquet gives every row the labels of all.
-  return {label: text for label, text in options.items() if text is not None}
+  return options
 
 
-def _places(key: Any, options: Mapping[str, Any]) -> list[int]:
-  """Returns the options that a key may mean: by its place from 0, or by label and then by text."""
-  if isinstance(key, int):
-    return [key] if 0 <= key < len(options) else []
-  return [
-    place
-    for names in (options, options.values())
-    for place, name in enumerate(names)
-    if str(name).strip().casefold() == str(key).strip().casefold()
-  ]
+def _meant(column: str, key: Any, options: Mapping[str, Any]) -> list[str]:
+  """Returns the labels of the options that a key may mean."""
+  if isinstance(key, float) and key.is_integer():  # pandas, in a column with a blank.
+    key = int(key)
+  by_label = [label for label in options if _same(label, key)]
+  by_text = [label for label, text in options.items() if _same(text, key)]
+  if type(key) is int and not any(str(label).isdecimal() for label in options):
+    by_label = list(options)[key : key + 1] if key >= 0 else []
+    # Among texts, as in MMLU, an integer is a place even if an option reads the same.
+    by_text = [label for label in by_text if not by_label or options[label] == key]
+    if key == len(options) and not (column == "answer" and by_text):
+      raise UserError(
+        f"{column!r} is {key}, but {key} options count from 0 to {key - 1}. If the file counts "
+        "from 1, subtract 1 from every key."
+      )
+  return by_label + by_text if column == "answer" else by_label or by_text
+
+
+def _same(name: Any, key: Any) -> bool:
+  return name == key if isinstance(name, float) else _folded(name) == _folded(key)
+
+
+def _folded(value: Any) -> str:
+  return str(value).strip().casefold()
 
 
 ROW_FUNCTIONS: Mapping[str, RowFunction] = {

@@ -4,11 +4,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from absl import logging
 
-from rl_lm.data.filters import Condition
+from rl_lm.data.columns import get
+from rl_lm.data.filters import Condition, equal
 from rl_lm.data.row_functions import RowFunction
 from rl_lm.data.rows import Row
 from rl_lm.data.splits import split_of_row
 from rl_lm.errors import UserError
+
+_VALUES_SHOWN = 8
 
 
 def in_splits(source: str, rows: Iterable[Row], splits: Collection[str]) -> Iterator[Row]:
@@ -47,7 +50,8 @@ def changed(source: str, rows: Iterable[Row], function: RowFunction) -> Iterator
       )
   if dropped and len(dropped) == total:
     raise UserError(
-      f"{source}: data.row_function returned None for all {total} rows. Return the row to keep it."
+      f"{source}: data.row_function returned None for all {total} rows. Your own must return the "
+      "row to keep it, and multiple_choice needs a key that names one option."
     )
   if dropped:
     logging.warning(
@@ -57,12 +61,26 @@ def changed(source: str, rows: Iterable[Row], function: RowFunction) -> Iterator
 
 
 def passing(source: str, rows: Iterable[Row], conditions: Sequence[Condition]) -> Iterator[Row]:
-  """Yields the rows that meet every condition."""
+  """Yields the rows that meet every condition, and warns of a listed value that no row has."""
   total = kept = 0
+  unmet = [(c.column, value) for c in conditions for value in c.listed]
+  seen: dict[str, dict[str, None]] = {c.column: {} for c in conditions}
   for row in rows:
     total += 1
+    unmet = [(name, value) for name, value in unmet if not equal(get(row.fields, name), value)]
+    for name, values in seen.items():
+      if len(values) < _VALUES_SHOWN:
+        values[f"{get(row.fields, name)!r:.40}"] = None
     if all(condition(row.fields) for condition in conditions):
       kept += 1
       yield row
+  held = {name: f"{name!r} has values such as {', '.join(seen[name])}." for name in seen}
   if not kept:
-    raise UserError(f"{source}: none of its {total} rows passes data.filter. Loosen it.")
+    raise UserError(
+      f"{source}: none of its {total} rows passes data.filter. Loosen it. {' '.join(held.values())}"
+    )
+  for name, value in unmet:
+    logging.warning(
+      "%s: data.filter lists %r, which no row has. %s Put | between several.",
+      *(source, value, held[name]),
+    )

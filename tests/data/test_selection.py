@@ -45,10 +45,22 @@ def answers(examples):
     ("level>4 and type=Counting and Probability", "a"),
     ("more.hard=true", "b"),
     ("answer<=2", "ad"),
+    ("answer<-.1", "d"),
+    ("answer>=2e1", "b"),
   ],
 )
-def test_a_filter_keeps_the_rows_that_meet_it(read, row_filter, kept):
+def test_a_filter_keeps_the_rows_that_meet_it(read, row_filter, kept, caplog):
   assert "".join(example.prompt for example in read(ROWS, row_filter=row_filter)) == kept
+  assert "data.filter" not in caplog.text
+
+
+@pytest.mark.parametrize(
+  ("row_filter", "stray"),
+  [("type!=Geometri", "geometri"), ("level!=4 or 5", "4 or 5"), ("level=10|4,5", "4,5")],
+)
+def test_a_listed_value_that_no_row_has_is_warned_of(read, row_filter, stray, caplog):
+  read(ROWS, row_filter=row_filter)
+  assert caplog.text.count("which no row has") == 1 and f"lists {stray!r}" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -61,7 +73,7 @@ def test_a_filter_keeps_the_rows_that_meet_it(read, row_filter, kept):
     ("level=4 or 5", "none of its 4 rows"),
     ("level>hard", "needs a number"),
     ("typ=Algebra", "Did you mean 'type'"),
-    ("level>10", "none of its 4 rows"),
+    ("level>10", "none of its 4 rows .* such as 'Level 5', 4, "),
   ],
 )
 def test_a_bad_filter_is_refused(read, row_filter, named):
@@ -138,11 +150,37 @@ BLOOD = {"A": "O", "B": "A", "C": "AB"}
     ({"choices": ["O", "A", "AB"], "answer": 0}, "A"),
     ({"choices": {"label": ["1", "2", "3"], "text": ["O", "A", "AB"]}, "answerKey": "2"}, "B"),
     ({"options": BLOOD, "answer_idx": "C", "answer": "O"}, None),
-    ({"options": BLOOD, "answer": 3}, None),
+    ({"options": {"1": "O", "2": "A", "3": "AB"}, "answer": 2}, "B"),
+    ({"options": ["O", None, "A", "AB", ""], "answer": 2.0}, "B"),
+    ({"options": BLOOD, "answerKey": "A"}, "A"),
+    ({"options": BLOOD, "answer": "A"}, None),
+    ({"options": BLOOD, "answer": -1}, None),
+    ({"options": BLOOD, "answer": None}, None),
   ],
 )
 def test_multiple_choice_layouts(row, letter):
   assert multiple_choice(row) == (letter and {**row, "options": BLOOD, "answer": letter})
+
+
+@pytest.mark.parametrize(
+  ("options", "key", "letter"),
+  [
+    (["True", "False"], True, "A"),
+    (["2", "0", "1"], 1, "B"),
+    ([2, 0, 1], 1, None),
+    ([12, 3, 18], 3, "B"),
+    (["12", "15", "18"], 18, "C"),
+    (["Flu", "Flu", "Gout"], "Flu", None),
+  ],
+)
+def test_a_key_that_reads_as_an_option(options, key, letter):
+  assert (multiple_choice({"options": options, "answer": key}) or {}).get("answer") == letter
+
+
+def test_keys_that_count_from_1_are_refused(read):
+  rows = [{"question": "Which?", "options": BLOOD, "answer": key} for key in (1, 2, 3)]
+  with pytest.raises(UserError, match=r"d.jsonl:3: .* counts from 1"):
+    read(rows, row_function=multiple_choice)
 
 
 def test_only_a_lone_question_loses_its_system_message():
