@@ -48,7 +48,7 @@ def cascade(
   config, root = asker.config, bucket.as_path(workdir)
   if not config.data.eval:
     raise UserError("There is nothing to measure on. Pass --config.data.eval=FILE.")
-  sets = datasets.read_sets(config, config.data.eval, "test", need_answer=True)
+  sets = datasets.read_sets(config, config.data.eval, "test", asker.reward)
   for examples in sets.values():
     asker.reward.check_gold(examples)
   with locked(root):
@@ -57,7 +57,7 @@ def cascade(
       sets = {name: model.fitting(name, examples) for name, examples in sets.items()}
     names = [name for name, examples in sets.items() for _ in examples]
     curves: dict[str, list[Curve]] = {name: [] for name in sets}
-    lines = []
+    lines: list[str] = []
     for trial in asker.trials(saved, list(itertools.chain(*sets.values()))):
       trial = asker.graded(trial)
       for name in sets:
@@ -120,7 +120,7 @@ def _examples(config: ConfigDict, prompts: str | Sequence[str | Messages] | None
   if prompts is None:
     if not config.data.eval:
       raise UserError("There is nothing to answer. Pass --prompt=TEXT or --config.data.eval=FILE.")
-    sets = datasets.read_sets(config, config.data.eval, "test", need_answer=False)
+    sets = datasets.read_sets(config, config.data.eval, "test", None)
     return list(itertools.chain(*sets.values()))
   examples = []
   for number, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts, 1):
@@ -146,9 +146,9 @@ def _curve(config: ConfigDict, trial: Trial, in_set: Sequence[bool]) -> Curve:
 def _lines(asker: Asker, trial: Trial, sets: Sequence[str]) -> Iterator[str]:
   """Yields each example's answer at the full budget."""
   for name, decision in zip(sets, trial.decisions[max(trial.decisions)], strict=True):
-    line = {"method": trial.method, "set": name, "example": decision.episode.example.id}
-    line |= {**asker.answer(trial, decision)._asdict(), "outcome": decision.episode.score.outcome}
-    yield json.dumps(line) + "\n"
+    episode, answer = decision.episode, asker.answer(trial, decision)._asdict()
+    line = {"method": trial.method, "set": name, "example": episode.example.id}
+    yield json.dumps({**line, **answer, "outcome": episode.score.outcome}) + "\n"
 
 
 def _write(root: Path, comparison: Comparison, record: Any, lines: Sequence[str]) -> None:
