@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 
 from rl_lm.data.splits import split_of
-from rl_lm.tasks.problem import Problem
+from rl_lm.tasks.problem import Problem, shuffled
 
 
 def sums(level: int, split: str, rng: random.Random) -> Iterator[Problem]:
@@ -23,7 +23,7 @@ def sums_of_three(level: int, split: str, rng: random.Random) -> Iterator[Proble
   """Yields the split's sums of three `level`-digit numbers. Their orders all share a split."""
   numbers = _numbers(level)
   size = numbers.stop - numbers.start
-  for index in _shuffled(size**3, rng):
+  for index in shuffled(size**3, rng):
     terms = [numbers.start + index // size**place % size for place in range(3)]
     if split_of(str(sorted(terms))) == split:
       yield Problem("+".join(map(str, terms)) + "=", str(sum(terms)))
@@ -45,16 +45,7 @@ def _numbers(digits: int) -> range:
 def _pairs(left: range, right: range, split: str, rng: random.Random) -> Iterator[tuple[int, int]]:
   """Yields the split's pairs of operands. A pair and its mirror image share a split."""
   height, width = left.stop - left.start, right.stop - right.start  # len() overflows at 2**63.
-  for index in _shuffled(height * width, rng):
+  for index in shuffled(height * width, rng):
     a, b = left.start + index // width, right.start + index % width
     if split_of(f"{a} {b}" if a < b else f"{b} {a}") == split:
       yield a, b
-
-
-def _shuffled(size: int, rng: random.Random) -> Iterator[int]:
-  """Shuffles `range(size)` by Fisher-Yates, storing only the entries that have moved."""
-  moved: dict[int, int] = {}
-  for last in range(size - 1, -1, -1):
-    pick = rng.randrange(last + 1)
-    yield moved.get(pick, pick)
-    moved[pick] = moved.pop(last, last)

@@ -1,6 +1,7 @@
-"""What a task's generator yields."""
+"""What a task's generator yields, and how it draws without repeats."""
 
-from collections.abc import Mapping
+import random
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 
@@ -10,3 +11,12 @@ class Problem(NamedTuple):
   prompt: str
   answer: str
   fields: Mapping[str, Any] = {}
+
+
+def shuffled(size: int, rng: random.Random) -> Iterator[int]:
+  """Shuffles `range(size)` by Fisher-Yates, storing only the entries that have moved."""
+  moved: dict[int, int] = {}
+  for last in range(size - 1, -1, -1):
+    pick = rng.randrange(last + 1)
+    yield moved.get(pick, pick)
+    moved[pick] = moved.pop(last, last)
