@@ -129,6 +129,8 @@ def _saved_config(values: flags.FlagValues) -> Path | None:
   folders = [bucket.as_path(name) for name in values.models or [values.workdir] if name]
   if values.config or values.mode not in ("eval", "sample", "export", "plan", "cascade"):
     return None
+  if values.mode == "cascade":  # A frontier's runs differ only in their penalties and seeds.
+    folders += [run for folder in folders for run in sorted(folder.glob("penalty_*/seed_*"))]
   runs = (folder for folder in folders if (folder / "checkpoints" / "run.json").exists())
   return next((folder / "config.json" for folder in runs), None)
 

@@ -39,7 +39,7 @@ def cascade(
     config: Gives the data, the prompt's wording, the sampling and the checker, for every model.
     workdir: For the results. Earlier ones that differ move to `cascade-replaced-N/`.
     models: Workdirs, Hugging Face folders or hub ids, the most cautious first. A mapping gives
-      them labels.
+      them labels. A frontier's folder stands for the models of its first seed.
     budget: The most queries of a self-cascade, and the size of a vote. By default, 8.
     method: `cascade` asks the models in turn until one does not abstain, `self_cascade` asks each
       model again likewise, and `vote` takes each model's commonest response. By default, all.

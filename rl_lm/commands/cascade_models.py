@@ -81,10 +81,25 @@ def open_models(config: ConfigDict, given: Models) -> list[SavedModel]:
     labels, names = list(map(str, given)), list(map(str, given.values()))
   else:
     names = [str(given)] if isinstance(given, str | Path) else list(map(str, given))
+    names = [member for name in names for member in _members(name)]
     labels = _labels(names)
   if not names or not all(names):
     raise UserError("Name each model to ask, the most cautious first: --models=MODEL,MODEL.")
   return [SavedModel(config, name, label) for name, label in zip(names, labels, strict=True)]
+
+
+def _members(name: str) -> list[str]:
+  """A frontier's folder stands for its first seed's models, the most cautious first."""
+  folder = bucket.as_path(name) if bucket.holds(name) else Path(os.path.expanduser(name))
+  record = folder / "frontier.json"
+  if not name or not files.exists(record):
+    return [name]
+  try:
+    rows = files.read_json(record)["frontier"]
+    runs = {row["penalty"]: row["workdir"] for row in rows if row["seed"] == rows[0]["seed"]}
+    return [str(folder / runs[penalty]) for penalty in sorted(runs, reverse=True)]
+  except (KeyError, TypeError):
+    raise UserError(f"{record} lists no models. Name their workdirs instead.") from None
 
 
 def _labels(names: Sequence[str]) -> list[str]:

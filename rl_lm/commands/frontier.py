@@ -5,7 +5,7 @@ import dataclasses
 import math
 import numbers
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,9 +62,11 @@ class Family:
 
   def plot(self) -> "Figure":
     """Returns the picture in `frontier.png`."""
-    whole, panels = plots.figure(3, len(self.sets))
-    for row, (name, found) in enumerate(self.sets.items()):
-      found.draw(panels[3 * row : 3 * row + 3], name)
+    counts = [4 if found.levels else 2 for found in self.sets.values()]
+    whole, panels = plots.figure(2, sum(counts) // 2)
+    for count, (name, found) in zip(counts, self.sets.items(), strict=True):
+      found.draw(panels[:count], name)
+      panels = panels[count:]
     return whole
 
 
@@ -98,9 +100,8 @@ def frontier(
     files.write_bytes(root / "frontier.md", f"{family.table()}\n".encode())
     plots.save(family.plot(), root / "frontier.png")
   if hosts.is_first():
-    models = shlex.quote(",".join(map(str, family.models().values())))
     print(f"{family.table()}\n\nThe picture is {root / 'frontier.png'}")
-    print(f"To ask the models in turn: --mode=cascade --models={models}")
+    print(f"To ask the models in turn: --mode=cascade --models={shlex.quote(str(root))}")
   return family
 
 
@@ -109,7 +110,7 @@ def _arm(penalty: float) -> str:
 
 
 def _checked(penalties: Sequence[float]) -> list[float]:
-  values = list(penalties)
+  values = list(penalties) if isinstance(penalties, Iterable) else []
   sound = all(isinstance(p, numbers.Real) and 0 <= float(p) < math.inf for p in values)
   if not values or not sound or len({_arm(abs(p)) for p in values}) < len(values):
     raise UserError(

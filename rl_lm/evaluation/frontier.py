@@ -18,6 +18,7 @@ Summaries: TypeAlias = Sequence[Mapping[str, Any]]
 
 _OUTCOMES = {"correct": "#2e7d32", "abstain": "#bdbdbd", "wrong": "#c62828"}
 _RATES = ("correct", "wrong", "abstain", "malformed", "conditional_accuracy")
+_BY_LEVEL = {"abstain": "abstains", "correct": "correct"}
 
 
 class Mean(NamedTuple):
@@ -55,11 +56,10 @@ class Member:
     """Returns correct - penalty * wrong."""
     return Mean.of([s["correct"] - penalty * s["wrong"] for s in self.summaries])
 
-  @property
-  def abstention(self) -> dict[str, Mean]:
-    """By level of difficulty, if the data has levels."""
+  def by_level(self, name: str) -> dict[str, Mean]:
+    """Returns `correct`, `wrong` or `abstain` at each level of difficulty that the data has."""
     levels = self.summaries[0].get("by_level", {})
-    return {k: Mean.of([s["by_level"][k]["abstain"] for s in self.summaries]) for k in levels}
+    return {k: Mean.of([s["by_level"][k][name] for s in self.summaries]) for k in levels}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,13 +74,18 @@ class Frontier:
   trained: Mapping[float, Member]
   before: Mapping[float, Member]
 
+  @property
+  def levels(self) -> list[str]:
+    """The levels of difficulty, if the data has any."""
+    return list(next(iter(self.trained.values())).by_level("abstain"))
+
   def best(self, penalty: float) -> list[float]:
     """Returns the training penalties of the models that score highest at this one."""
     scores = {own: member.score(penalty).value or 0.0 for own, member in self.trained.items()}
     return [own for own, score in scores.items() if score >= max(scores.values()) - 1e-9]
 
   def tables(self) -> str:
-    """Returns Markdown: training by evaluation penalty, the rates, and abstention by level."""
+    """Returns Markdown: training by evaluation penalty, the rates, and those by level."""
     rows: list[tuple[str, float | None, Member]] = [
       *((label, None, member) for label, member in self._starts().items()),
       *((f"{own:g}", own, member) for own, member in self.trained.items()),
@@ -96,23 +101,26 @@ class Frontier:
       ["trained at", *(name.replace("_", " ") for name in _RATES)],
       ([label, *(str(member.rate(name)) for name in _RATES)] for label, _, member in rows),
     )
-    if not (levels := rows[0][2].abstention):
-      return f"{scores}\n\n{rates}"
-    abstention = markdown_table(
-      ["trained at", *(f"abstains on {level}" for level in levels)],
-      ([label, *map(str, member.abstention.values())] for label, _, member in rows),
-    )
-    return f"{scores}\n\n{rates}\n\n{abstention}"
+    by_level = [
+      markdown_table(
+        ["trained at", *(f"{words} on {level}" for level in self.levels)],
+        ([label, *map(str, member.by_level(name).values())] for label, _, member in rows),
+      )
+      for name, words in _BY_LEVEL.items()
+      if self.levels
+    ]
+    return "\n\n".join([scores, rates, *by_level])
 
   def draw(self, panels: Sequence["Axes"], title: str) -> None:
-    """Fills three panels: right against wrong answers, the outcomes, and abstention by level."""
+    """Fills two panels, with the frontier and the outcomes, and two more if there are levels."""
     from matplotlib import colormaps
 
     colors = colormaps["viridis"](np.linspace(0, 0.85, len(self.trained)))
     self._draw_frontier(panels[0], colors)
     panels[0].set(title=f"{plots.plain(title)}: the frontier", xlabel="wrong", ylabel="correct")
     self._draw_outcomes(panels[1])
-    self._draw_levels(panels[2], colors)
+    for panel, name in zip(panels[2:], _BY_LEVEL if self.levels else (), strict=False):
+      self._draw_levels(panel, name, colors)
 
   def _starts(self) -> dict[str, Member]:
     rates = {(m.rate("correct"), m.rate("wrong")) for m in self.before.values()}
@@ -140,17 +148,15 @@ class Frontier:
     panel.set(xlabel="penalty λ in training", ylim=(0, 1))
     panel.legend(ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
 
-  def _draw_levels(self, panel: "Axes", colors: np.ndarray) -> None:
-    if not (levels := next(iter(self.trained.values())).abstention):
-      panel.set_axis_off()
-      return
+  def _draw_levels(self, panel: "Axes", name: str, colors: np.ndarray) -> None:
+    levels = self.levels
     for member in self._starts().values():
-      panel.plot(np.array([*member.abstention.values()], float)[:, 0], "x:", color="black")
+      panel.plot(np.array([*member.by_level(name).values()], float)[:, 0], "x:", color="black")
     for member, color in zip(self.trained.values(), colors, strict=True):
-      means, spreads = np.array([*member.abstention.values()], float).T
+      means, spreads = np.array([*member.by_level(name).values()], float).T
       panel.errorbar(range(len(levels)), means, np.nan_to_num(spreads), fmt="o-", color=color)
     shown = list(enumerate(levels))[:: -(-len(levels) // 12)]
     labels = [plots.plain(level[:20]) for _, level in shown]
     slant = 30 if sum(map(len, labels)) > 40 else 0
     panel.set_xticks([place for place, _ in shown], labels, rotation=slant)
-    panel.set(title="abstention by difficulty", xlabel="level", ylim=(-0.03, 1.03))
+    panel.set(title=f"{_BY_LEVEL[name]}, by difficulty", xlabel="level", ylim=(-0.03, 1.03))

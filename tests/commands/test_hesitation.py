@@ -61,7 +61,7 @@ def test_again_it_trains_nothing(trained, no_pictures):
     ({"advantage.name": "grpo"}, [0, 1], "dr_grpo"),
     ({"rollout.group_size": 1}, [0, 1], "teaches nothing"),
     ({"data.eval": ""}, [0, 1], "data.eval"),
-    *(({}, bad, "different numbers") for bad in ([], [1, 1.0], [-1], [float("nan")], "0,1")),
+    *(({}, bad, "different numbers") for bad in ([], [1, 1.0], [-1], [float("nan")], "0,1", 5)),
   ],
 )
 def test_a_meaningless_family_is_refused(config, tmp_path, changes, penalties, message):
@@ -94,6 +94,15 @@ def test_saved_models_are_sampled_afresh_and_one_at_a_time(trained, tmp_path, mo
   texts.clear()
   (answer,) = rl_lm.ask(trained[0], run / "hf", "1+1=", budget=3)
   assert answer.queries == len(set(texts)) == 3
+
+
+def test_a_frontiers_folder_stands_for_its_models(trained, monkeypatch, capsys):
+  config, folder = trained
+  saved = cascade_models.open_models(config, folder)
+  assert [model.name for model in saved] == [str(folder / f"penalty_{p}/seed_0") for p in (2, 0)]
+  monkeypatch.setattr(cascade_methods.Asker, "_abstains", lambda *_: True)
+  assert main(["--mode=cascade", f"--models={folder}", "--prompt=1+1="]) == 0
+  assert json.loads(capsys.readouterr().out)["model"] == "penalty_0"
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+from rl_lm.evaluation import plots
 from rl_lm.evaluation.frontier import Frontier, Member
 
 
@@ -43,3 +44,14 @@ def test_the_spread_is_that_of_each_seeds_score():
 def test_starts_that_differ_get_a_row_each():
   members = {0: member((0.5, 0.5)), 5: member((0.4, 0.4))}
   assert cells(Frontier(members, members).tables(), "5, before RL")[0] == ["0.400", "-1.600"]
+
+
+def test_each_level_has_its_abstention_and_its_right_answers():
+  (summary,) = member((0.5, 0.1)).summaries
+  levels = {"easy": {"abstain": 0.1, "correct": 0.8}, "hard": {"abstain": 0.7, "correct": 0.2}}
+  members = {1: Member([{**summary, "by_level": levels}])}
+  found = Frontier(members, members)
+  assert cells(found.tables(), "1")[2:] == [["0.100", "0.700"], ["0.800", "0.200"]]
+  _, panels = plots.figure(2, 2)
+  found.draw(panels, "test")
+  assert [list(panel.lines[0].get_ydata()) for panel in panels[2:]] == [[0.1, 0.7], [0.8, 0.2]]
