@@ -18,6 +18,7 @@ from rl_lm.errors import UserError
 from rl_lm.evaluation.cascades import Sample
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seeds import Stream
+from rl_lm.sampling import Sampler
 from rl_lm.types import Example, Group
 
 Models: TypeAlias = str | Path | Sequence[str | Path] | Mapping[str, str | Path]
@@ -69,10 +70,20 @@ class SavedModel:
       if not self._run.params:
         load_policy(self._config, self._trained, self._run)
       self._run.step, collector.group_size = stream, count
+      self._limit_rows(len(examples) * count)
       groups = collector(examples, self._run)
       return [[dataclasses.replace(e, columns={}) for e in group] for group in groups]
 
     return sample
+
+  def _limit_rows(self, requests: int) -> None:
+    """Each count of rows compiles anew, and each stage leaves another count of prompts."""
+    run, rows = self._run, self._config.rollout.max_rows
+    if requests < rows:
+      rows = 2 ** (max(requests, 1).bit_length() - 1)
+    run.generator = Sampler(
+      run.sampler_decoder, run.sampler_mesh, lambda ids: run.tokenizer.decode(ids, True), rows
+    )
 
 
 def open_models(config: ConfigDict, given: Models) -> list[SavedModel]:

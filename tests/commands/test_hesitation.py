@@ -96,6 +96,16 @@ def test_saved_models_are_sampled_afresh_and_one_at_a_time(trained, tmp_path, mo
   assert answer.queries == len(set(texts)) == 3
 
 
+def test_a_dwindling_batch_has_few_shapes(trained, monkeypatch):
+  (model,) = cascade_models.open_models(trained[0], trained[1] / "penalty_0/seed_0")
+  rows = []
+  monkeypatch.setattr(cascade_models, "Sampler", lambda *arguments: rows.append(arguments[-1]))
+  monkeypatch.setattr(cascade_models.GroupCollector, "__call__", lambda *_: [])
+  for count in (100, 63, 40, 32, 31, 1):
+    model.sampler(0)([None] * count, 1)
+  assert rows == [64, 32, 32, 32, 16, 1]
+
+
 def test_a_frontiers_folder_stands_for_its_models(trained, monkeypatch, capsys):
   config, folder = trained
   saved = cascade_models.open_models(config, folder)
