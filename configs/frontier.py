@@ -4,7 +4,7 @@
 
 A byte-level decoder counts the letter `a` in words of 5 to 80 letters, and errs more the longer the
 word. The higher the penalty, the shorter the words at which RL teaches it to say "I don't know".
-The six models take about three minutes on one core. docs/hesitation.md has the figures.
+The six models take under three minutes on one core. docs/hesitation.md has the figures.
 """
 
 from ml_collections import ConfigDict
