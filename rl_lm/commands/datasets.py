@@ -14,7 +14,7 @@ from rl_lm.data import read_examples
 from rl_lm.data.row_functions import ROW_FUNCTIONS
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
-from rl_lm.rewards import WeightedReward, make_reward
+from rl_lm.rewards import WeightedReward
 from rl_lm.rollout.fitting import fitting as fitting
 from rl_lm.types import Example
 from rl_lm.user_code import resolve
@@ -26,7 +26,7 @@ def read_source(
   config: ConfigDict,
   source: str,
   split: str,
-  reward: WeightedReward | bool | None,
+  reward: WeightedReward | None,
   answer_field: str | None = None,
 ) -> Examples:
   """Reads files, `tfds:NAME/SPLIT` or `task:NAME`.
@@ -45,8 +45,6 @@ def read_source(
     count = data.task.train_examples if split == "train" else data.task.eval_examples
     name, _, named_split = source.removeprefix("task:").partition("/")
     return Examples(tasks.generate(name, named_split or split, count, levels=data.task.levels))
-  if isinstance(reward, bool):  # Until every caller passes the reward itself.
-    reward = make_reward("binary", checker=config.reward.checker) if reward else None
   graded = bool(reward and reward.needs_answer)
   function = data.row_function and resolve("data.row_function", data.row_function, ROW_FUNCTIONS)
   return read_examples(
@@ -60,9 +58,7 @@ def read_source(
   )
 
 
-def read_sets(
-  config: ConfigDict, sources: str, split: str, need_answer: WeightedReward | bool | None
-) -> Sets:
+def read_sets(config: ConfigDict, sources: str, split: str, reward: WeightedReward | None) -> Sets:
   """Reads `SOURCE`, which takes the name of the split, or `name=SOURCE,name=SOURCE`."""
   sets: dict[str, list[Example]] = {}
   for entry in filter(None, re.split(r",\s*(?=[\w-]+=)", sources)):
@@ -72,7 +68,7 @@ def read_sets(
     name, source = named.groups() if named else (split, entry)
     if name in sets:
       raise UserError(f"Two sets are named {name!r} in {sources!r}. Give each its own name.")
-    sets[name] = read_source(config, source, split, need_answer)[: config.eval.max_examples or None]
+    sets[name] = read_source(config, source, split, reward)[: config.eval.max_examples or None]
   return sets
 
 
