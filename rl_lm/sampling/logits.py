@@ -29,7 +29,7 @@ class SamplingParams:
     top_p: Then keeps the fewest likeliest tokens that hold this much probability.
     stop_ids: Tokens that end a turn. The response includes the one that did.
     stop_strings: Texts that end a turn, with the token that completes them.
-    processors: Applied in order, before the temperature. Equal ones are traced once in a process.
+    processors: Applied in order, before the temperature. Equal ones are traced once.
     keep_hidden: Whether to return the final hidden states, which rebuild the distributions.
   """
 

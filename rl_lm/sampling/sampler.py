@@ -18,7 +18,7 @@ from rl_lm.model.fused_attention import attention_for
 from rl_lm.model.unstacked import with_unstacked_kernels
 from rl_lm.programs import Program, device_bytes, shared
 from rl_lm.sampling import steps
-from rl_lm.sampling.logits import SamplingParams
+from rl_lm.sampling.logits import BanFirstToken, SamplingParams
 from rl_lm.sampling.rows import Completion, Request
 from rl_lm.sampling.scheduler import STEPS, Scheduler
 from rl_lm.sampling.steps import Cache, Drawn
@@ -47,6 +47,8 @@ class Sampler:
     self._devices = meshes.device_count(mesh, meshes.ROWS)
     self._cast = functools.partial(cast_matrices, dtype=decoder.dtype)
     self._programs = shared(_Programs, decoder, mesh)
+    # A user's processor may read a variable that has changed since another run traced it.
+    self._own_decode = _Programs(decoder, mesh).decode
 
   def generate(
     self, params: PyTree, requests: Sequence[Request], sampling: SamplingParams
@@ -69,6 +71,8 @@ class Sampler:
     longest = max(len(request.prompt) - 1 for request in requests)
     prefixes = self._new_cache(scheduler.slots, _prefix_bucket(longest))
     cache = self._new_cache(len(scheduler.rows), scheduler.cache_length)
+    built_in = all(isinstance(processor, BanFirstToken) for processor in sampling.processors)
+    decode = self._programs.decode if built_in else self._own_decode
     while scheduler.busy:
       hosts.check_stop()
       prefixes = self._fill(params, prefixes, scheduler.admit())
@@ -76,9 +80,7 @@ class Sampler:
         cache = self._programs.keep_rows(cache, kept)
       if scheduler.grow():
         cache = self._programs.lengthen(cache, scheduler.cache_length)
-      cache, *results = self._programs.decode(
-        sampling, decoding, prefixes, cache, scheduler.inputs()
-      )
+      cache, *results = decode(sampling, decoding, prefixes, cache, scheduler.inputs())
       drawn, taken = hosts.fetch(results)
       for place, row in enumerate(scheduler.rows):
         if row:

@@ -149,6 +149,15 @@ def test_a_banned_opening_is_banned_only_there():
   assert done.tokens[0] != 7 and done.tokens[1:].tolist() == [7, 7]
 
 
+def test_a_new_run_traces_a_users_processor_again():
+  def prefer(logits, previous, position):
+    return logits.at[:, favourite].add(100)
+
+  for favourite in (7, 8):
+    (done,) = tiny_run().generate([Request((4,), (0,))], SamplingParams(1, processors=(prefer,)))
+    assert done.tokens.tolist() == [favourite]
+
+
 def test_bfloat16_sampler_and_trainer_are_near_the_float32_model():
   run, requests = tiny_run(tiny_decoder(jnp.bfloat16)), groups(2, 2)
   for request, done in zip(requests, run.generate(requests, RAGGED), strict=True):
