@@ -12,6 +12,7 @@ from rl_lm import objectives, optim
 from rl_lm.commands.datasets import Sets
 from rl_lm.commands.models import evaluation_sampling
 from rl_lm.errors import UserError, choose
+from rl_lm.programs import build_once
 from rl_lm.rewards import ABSTENTION, RewardSpec, WeightedReward, make_reward
 from rl_lm.rewards.outcomes import penalty_statement
 from rl_lm.rollout.collector import GroupCollector
@@ -126,6 +127,6 @@ def _one_of(key: str, name: str, names: Iterable[str]) -> None:
 def _built(key: str, build: Callable[..., Any], /, **options: Any) -> Any:
   """The pure packages know nothing of configs, so their complaints get the key here."""
   try:
-    return build(**options)
+    return build_once(build, **options)
   except ValueError as error:
     raise UserError(f"{key}: {error}") from None

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import json
@@ -15,16 +16,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import jax
 from ml_collections import ConfigDict
 
 from rl_lm import hosts
 from rl_lm.checkpoints import bucket, files, guards, lease, sharing
 from rl_lm.checkpoints.lock import locked
 from rl_lm.checkpoints.warm_starts import copy_warm_start, describe_warm_start
+from rl_lm.commands import resolve
 from rl_lm.commands.train import train
 from rl_lm.config import changed, load_config
 from rl_lm.errors import UserError
 from rl_lm.evaluation.studies import Figures, Study, read_metric
+from rl_lm.rollout.seams import Stateful
 
 Arm: TypeAlias = Mapping[str, Any] | ConfigDict | Callable[[Path, int], Figures]
 _DONE = "trial.json"
@@ -38,6 +42,7 @@ class _Trial:
   seed: int
   folder: Path
   work: Any
+  seams: Mapping[str, Any]
 
   @property
   def trains(self) -> bool:
@@ -48,15 +53,23 @@ class _Trial:
     """Sums up what the trial depends on. If that changes, `train` decides whether it may."""
     if not self.trains:
       return "function"
-    stamps = [
-      (s.st_size, s.st_mtime) for _, p in guards.local_inputs(self.work) for s in [os.stat(p)]
-    ]
-    return hashlib.sha256(json.dumps([self.work.to_dict(), stamps]).encode()).hexdigest()
+    parts = [self.work.to_dict(), self.stamps(""), sorted(self.seams)]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
   @sharing.by_first
+  def stamps(self, key: str) -> list[list[float]]:
+    """Returns the size and time of each local file that a config key starting with `key` names."""
+    paths = [Path(path) for name, path in guards.local_inputs(self.work) if name.startswith(key)]
+    found = (file for path in paths for file in (path, *sorted(path.glob("*"))) if file.is_file())
+    return [[stat.st_size, stat.st_mtime] for stat in map(os.stat, found)]
+
+  @sharing.by_first
+  def record(self) -> dict[str, Any]:
+    """Returns what was noted when it last started or finished."""
+    return files.read_json(self.folder / _DONE) if (self.folder / _DONE).exists() else {}
+
   def is_done(self) -> bool:
-    path = self.folder / _DONE
-    return path.exists() and files.read_json(path).get("digest") == self.digest()
+    return self.record().get("digest") == self.digest()
 
 
 def sweep(
@@ -79,17 +92,21 @@ def sweep(
       folder and a seed that does its own work and returns named numbers.
     seeds: Each is the `seed` of one run of every arm.
     figures: Reads named numbers from a finished workdir. By default, `main_figures`.
-    **seams: For `rl_lm.train`, such as `reward`.
+    **seams: For `rl_lm.train`, such as `reward`. Each trial starts from their present state.
   """
   config = config if isinstance(config, ConfigDict) else load_config(config)
   root = bucket.as_path(folder)
-  trials = _plan(config, root, arms, seeds)
+  trials = _plan(config, root, arms, seeds, seams)
+  stateful = [seam for seam in jax.tree.leaves(seams) if isinstance(seam, Stateful)]
+  states = [copy.deepcopy(seam.get_state()) for seam in stateful]
   _check_is_free(root)
   while waiting := [trial for trial in trials if not trial.is_done()]:
     for trial in waiting:
       with _turn(root, f"{trial.folder.parent.name}.{trial.seed}") as mine:
         if mine and not trial.is_done():
-          _run(trial, trials, seams)
+          for seam, state in zip(stateful, states, strict=True):
+            seam.set_state(copy.deepcopy(state))
+          _run(trial, trials)
     if not all(trial.is_done() for trial in waiting):
       time.sleep(1)  # Other processes have the rest, and may yet be killed.
 
@@ -100,7 +117,7 @@ def sweep(
     found[trial.arm][trial.seed] = (
       _numbers(trial, (figures or main_figures)(trial.folder))
       if trial.trains
-      else files.read_json(trial.folder / _DONE)["figures"]
+      else trial.record()["figures"]
     )
   study = Study(dict(found), dict(folders))
   with _turn(root, "study") as mine:
@@ -122,7 +139,11 @@ def main_figures(workdir: Path) -> Figures:
 
 
 def _plan(
-  config: ConfigDict, root: Path, arms: Mapping[str, Arm], seeds: Sequence[int]
+  config: ConfigDict,
+  root: Path,
+  arms: Mapping[str, Arm],
+  seeds: Sequence[int],
+  seams: Mapping[str, Any],
 ) -> list[_Trial]:
   """Checks every arm's keys and values, so that a slip in the last does not show hours later."""
   if not isinstance(arms, Mapping) or not arms:
@@ -136,9 +157,13 @@ def _plan(
     for seed in seeds:
       try:
         work = arm if callable(arm) else _config_of(config, arm, seed)
+        if not callable(work):
+          resolve.objective_of(work, seams.get("objective"))
+          if not seams.get("optimizer"):
+            resolve.optimizer_of("optimizer", work.optimizer, work.rl.steps)
       except UserError as error:
         raise UserError(f"In the arm {name!r}: {error}") from None
-      trials.append(_Trial(name, seed, root / _folder_name(name) / f"seed_{seed}", work))
+      trials.append(_Trial(name, seed, root / _folder_name(name) / f"seed_{seed}", work, seams))
   return trials
 
 
@@ -187,7 +212,7 @@ def _turn(root: Path, name: str) -> Iterator[bool]:
     yield mine
 
 
-def _run(trial: _Trial, trials: Sequence[_Trial], seams: Mapping[str, Any]) -> None:
+def _run(trial: _Trial, trials: Sequence[_Trial]) -> None:
   if hosts.is_first():
     place = f"{trials.index(trial) + 1} of {len(trials)}"
     print(f"Trial {place}: {trial.arm}, seed {trial.seed}", file=sys.stderr)
@@ -195,8 +220,10 @@ def _run(trial: _Trial, trials: Sequence[_Trial], seams: Mapping[str, Any]) -> N
   try:
     with contextlib.redirect_stdout(sys.stderr):  # The study's own table goes to stdout.
       if trial.trains:
+        record["model"] = trial.stamps("model.")
+        _reopen(trial, record["model"])
         _share_warm_start(trial, trials)
-        train(trial.work, trial.folder, **seams)
+        train(trial.work, trial.folder, **trial.seams)
       else:
         sharing.first(lambda: trial.folder.mkdir(parents=True, exist_ok=True))
         record["figures"] = _numbers(trial, trial.work(trial.folder, trial.seed))
@@ -205,7 +232,20 @@ def _run(trial: _Trial, trials: Sequence[_Trial], seams: Mapping[str, Any]) -> N
   files.write_json(trial.folder / _DONE, record)
 
 
+def _reopen(trial: _Trial, model: list[list[float]]) -> None:
+  """Marks a finished trial as unfinished. `train` would not notice that its base had changed."""
+  if earlier := trial.record():
+    if earlier.get("model") != model:
+      raise UserError(
+        f"The files of model.name have changed since {trial.folder} was trained. Choose a new "
+        f"folder, or delete its {_DONE} if the weights are the same."
+      )
+    files.write_json(trial.folder / _DONE, {"model": model})
+
+
 def _share_warm_start(trial: _Trial, trials: Sequence[_Trial]) -> None:
+  if trial.work.recipe != "rlvr":
+    return  # Any key might shape another recipe's warm start.
   own = describe_warm_start(trial.work)
   for other in trials:
     if other.trains and describe_warm_start(other.work) == own and other.is_done():

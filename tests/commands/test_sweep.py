@@ -7,6 +7,7 @@ import pytest
 
 import rl_lm
 from rl_lm.command_line import parse
+from rl_lm.commands import resolve
 from rl_lm.config import changed
 from rl_lm.errors import UserError
 from rl_lm.main import main
@@ -73,6 +74,54 @@ def test_a_finished_trial_is_not_passed_off_as_another(swept, tmp_path):
     shutil.copy2(tmp_path / "kept", data)
 
 
+class Counter:
+  def __init__(self, stop_at=None):
+    self.count, self.seen, self.stop_at = 0, [], stop_at
+
+  def __call__(self, run, metrics):
+    self.count += 1
+    self.seen.append(self.count)
+    if self.count == self.stop_at:
+      raise KeyboardInterrupt
+
+  def get_state(self):
+    return self.count
+
+  def set_state(self, state):
+    self.count = state
+
+
+def test_trials_share_no_state_and_no_changed_model(swept, tmp_path):
+  study, config, _ = swept
+  shutil.copytree(study / FAST / "seed_3/hf", tmp_path / "base")
+  config = changed(config, {"model.name": str(tmp_path / "base"), "supervised.steps": 0})
+  hook = Counter()
+  rl_lm.sweep(config, tmp_path / "study", {"a": {}}, [0, 1], hooks=[hook])
+  assert hook.seen == [1, 2, 1, 2]
+
+  with pytest.raises(UserError, match="the argument reward"):
+    rl_lm.sweep(config, tmp_path / "study", {"a": {}}, [0], hooks=[Counter()], reward="binary")
+  longer = {"rl.steps": 8, "checkpoint.every": 1}
+  with pytest.raises(KeyboardInterrupt):
+    rl_lm.sweep(config, tmp_path / "study", {"a": longer}, [1], hooks=[Counter(4)])
+  with pytest.raises(UserError, match=r"rl\.steps is 2, but .* has reached"):
+    rl_lm.sweep(config, tmp_path / "study", {"a": {}}, [1], hooks=[Counter()])
+
+  shutil.copyfile(study / FAST / "seed_4/hf/model.safetensors", tmp_path / "base/model.safetensors")
+  with pytest.raises(UserError, match=r"files of model\.name have changed"):
+    rl_lm.sweep(config, tmp_path / "study", {"a": {}}, [0], hooks=[Counter()])
+
+
+def test_equal_settings_give_one_optimizer_and_objective_to_trace():
+  def built(changes):
+    config = changed(rl_lm.load_config("quickstart"), changes)
+    return resolve.optimizer_of("optimizer", config.optimizer, 9), resolve.objective_of(config)
+
+  other = built({"optimizer.learning_rate": 0.5, "trust_region.max_threshold": 0.5})
+  for first, again, different in zip(built({}), built({"seed": 1}), other, strict=True):
+    assert first is again and first is not different
+
+
 def test_an_interrupted_sweep_goes_on_from_the_unfinished_trial(tmp_path):
   calls = []
 
@@ -125,6 +174,7 @@ def test_names_stay_text_and_inside_the_folder(tmp_path):
     ({"a": {}}, [0, 0], "different whole numbers"),
     ({"a": {}, "b": {"rl.step": 1}}, [0], r"arm 'b'.*Did you mean 'rl.steps'"),
     ({"a": {}, "b": {"rl.steps": "many"}}, [0], r"arm 'b'.*rl.steps is 'many'"),
+    ({"a": {}, "b": {"optimizer.name": "iso_adam"}}, [0], r"arm 'b'.*iso_adamw"),
     ({"a": {"seed": 1}}, [0], "--seeds"),
     ({"a": "grpo"}, [0], "not a dict of config keys"),
   ],
