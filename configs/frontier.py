@@ -22,7 +22,7 @@ def get_config(variant: str = "") -> ConfigDict:
   # Stopped early, so that its accuracies straddle the penalties' thresholds.
   config.supervised.update(steps=450, batch_size=24)
   # A model from scratch has no sense of its own doubt. This faint slope gives RL one to build on.
-  config.supervised.abstain_rates = (0.1, 0.15, 0.2, 0.25, 0.3)
+  config.supervised.abstain_rates = (0.1, 0.13, 0.17, 0.2, 0.23, 0.27, 0.3)
   config.supervised.optimizer.update(
     name="muon", learning_rate=1e-2, warmup_steps=20, decay="cosine", b2=0.9, weight_decay=0.1
   )
@@ -34,8 +34,9 @@ def get_config(variant: str = "") -> ConfigDict:
   config.advantage.name = "dr_grpo"
   config.objective.reduction = "constant"
   # A high penalty first overshoots into abstention. Adam must forget those large gradients to
-  # follow the small ones that lead back.
-  config.optimizer.update(learning_rate=5e-4, b2=0.99, measure_spectrum_every=0)
+  # follow the small ones that lead back. The decay quiets the last steps, whose noise can
+  # outweigh the gap between two penalties.
+  config.optimizer.update(learning_rate=7e-4, decay="linear", b2=0.99, measure_spectrum_every=0)
 
   config.eval.samples = 4
   config.checkpoint.every = 500
