@@ -136,7 +136,9 @@ class Frontier:
       panel.errorbar(x[0], y[0], y[1], x[1], "o", color=color, label=f"λ = {own:g}")
     starts = [(m.rate("wrong").value, m.rate("correct").value) for m in self.before.values()]
     panel.plot(*np.array(starts).T, "x", color="black", label="before RL")
-    panel.legend(fontsize="small", ncols=2, frameon=False)
+    panel.locator_params(axis="x", nbins=5)
+    # Matplotlib's own choice of place overlooks error bars.
+    panel.legend(fontsize="small", ncols=2, frameon=False, loc="lower right")
 
   def _draw_outcomes(self, panel: "Axes") -> None:
     labels, floor = [f"{own:g}" for own in self.trained], np.zeros(len(self.trained))
