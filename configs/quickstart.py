@@ -34,6 +34,7 @@ def get_config(variant: str = "") -> ConfigDict:
   config.advantage.name = "dr_grpo"
   config.objective.update(ratio_to="sampler", reduction="constant")
   config.trust_region.criterion = "combined"
+  # The best rate of the sweep in docs/iso.md, which has those of the other optimizers too.
   config.optimizer.update(name="iso_adamw", learning_rate=1e-4)
 
   config.eval.update(samples=4, pass_at=(1, 4), ban_abstention=True)
