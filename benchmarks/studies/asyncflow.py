@@ -2,18 +2,17 @@
 
   python -m benchmarks.studies.asyncflow FOLDER
 
-All arms of a seed share its warm start, and take the same steps on the same prompts. Run again,
-it resumes.
+All arms of a seed share its warm start, and take the same steps on the same prompts.
 """
 
-import json
 import statistics
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.studies.quickstart import print_table, run_arms
+import rl_lm
+from rl_lm.checkpoints.files import read_json
+from rl_lm.evaluation.studies import Figures, read_metric
 
 ARMS: dict[str, dict[str, Any]] = {
   f"{mask or 'no'}_mask_{lag}": {
@@ -26,23 +25,17 @@ ARMS: dict[str, dict[str, Any]] = {
 }
 
 
-def figures(folder: Path, results: Mapping[str, Any]) -> dict[str, float]:
-  """Returns what the study reports of one run."""
-  steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-  trained = [step for step in steps if "mismatch" in step]
-
-  def mean(name: str, default: str) -> float:
-    return statistics.mean(step.get(name, step[default]) for step in trained)
-
+def figures(run: Path) -> Figures:
+  results = read_json(run / "eval.json")
+  logged = {
+    name: read_metric(run, name) for name in ("mismatch", "accepted_mismatch", "acceptance")
+  }
   return {
-    "Score before": results["before"]["score"],
-    "Score after": results["after"]["score"],
-    "Mismatch": mean("mismatch", "mismatch"),
-    "Mismatch of the episodes kept": mean("accepted_mismatch", "mismatch"),
-    "Acceptance": statistics.mean(step.get("acceptance", 1.0) for step in trained),
-    "Acceptance, first 20 steps": statistics.mean(s.get("acceptance", 1.0) for s in trained[:20]),
+    "score before": results["before"]["score"],
+    "score": results["after"]["score"],
+    **{name: statistics.fmean(steps.values()) for name, steps in logged.items() if steps},
   }
 
 
 if __name__ == "__main__":
-  print_table(run_arms(Path(sys.argv[1]), ARMS, figures))
+  print(rl_lm.sweep("quickstart", sys.argv[1], ARMS, figures=figures).table())
