@@ -21,6 +21,7 @@ from rl_lm.checkpoints.store import Checkpoint
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import datasets, models, resolve
 from rl_lm.config import changed
+from rl_lm.evaluation.studies import Figures
 from rl_lm.types import PyTree
 
 SEEDS = (0, 1, 2)
@@ -56,8 +57,8 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, str]]) -> None:
   write_bytes(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
 
-def _write_data(folder: Path) -> None:
-  draws = random.Random(0)
+def _write_data(folder: Path, seed: int) -> Figures:
+  draws = random.Random(seed)
   numbers = ["".join(digits) for digits in itertools.permutations("123456789", 4)]
   draws.shuffle(numbers)
 
@@ -72,6 +73,7 @@ def _write_data(folder: Path) -> None:
     write_rows(folder / f"{task}_{split}.jsonl", rows)
   pairs = itertools.product(_TASKS, numbers[_SPLITS["train"]] * 4)
   write_rows(folder / "base.jsonl", (row(task, n, _TASKS[task].slips) for task, n in pairs))
+  return {}
 
 
 def checkpoints(workdir: Path) -> dict[int, Checkpoint]:
@@ -90,7 +92,8 @@ class Testbed:
 
   def __init__(self, folder: Path) -> None:
     self.folder = folder
-    rl_lm.sweep("grpo", folder / "data", {"rows": lambda at, _: _write_data(at) or {}}, [0])
+    # As a trial, so that of several processes only one writes.
+    rl_lm.sweep("grpo", folder / "data", {"rows": _write_data}, [0])
     self.data = folder / "data/rows/seed_0"
     config = rl_lm.load_config("grpo")
     config.reward.update(name=f"{__name__}:ends_right", timeout=0.0)
