@@ -4,6 +4,7 @@ import ast
 import csv
 import dataclasses
 import itertools
+import math
 import os
 import re
 import sys
@@ -15,7 +16,16 @@ from absl import flags
 from ml_collections import ConfigDict, config_flags
 
 from rl_lm.checkpoints import bucket
-from rl_lm.config import changed, check_config, flatten, load_config, shipped_configs, unknown_key
+from rl_lm.config import (
+  SEAM_KEYS,
+  changed,
+  check_config,
+  flatten,
+  load_config,
+  shipped_configs,
+  unknown_key,
+  with_options,
+)
 from rl_lm.errors import UserError, suggest
 
 _MODES = "train eval sample export report plan sweep merge diagnose frontier cascade"
@@ -70,11 +80,14 @@ def parse(argv: Sequence[str], usage: str) -> Command:
     print(usage, values.get_help(include_special_flags=False).partition(":\n")[2], sep="\n")
     sys.exit(0)
   saved = _saved_config(values)
-  config = load_config(bucket.local_copy(saved or values.config or "quickstart"))
+  config = _loaded(bucket.local_copy(saved or values.config or "quickstart"), rest)
   _check_names(rest, values, config)
   arguments = _mode_flags(values)
   config, overridden = _overridden(config, rest)
-  for key in _CODE_KEYS.get(values.mode, ()) if saved else ():
+  code_keys = _CODE_KEYS.get(values.mode, ())
+  if config.eval.collector:  # It may need the objective's heads, in any mode that loads weights.
+    code_keys += tuple(key for key in SEAM_KEYS if key.startswith(("eval.", "objective.")))
+  for key in code_keys if saved else ():
     if ":" in config[key] and f"config.{key}" not in overridden:
       raise UserError(
         f"{saved} names code as {key}: {config[key]!r}. A workdir's code never runs unasked. If "
@@ -133,6 +146,12 @@ def _saved_config(values: flags.FlagValues) -> Path | None:
     folders += [run for folder in folders for run in sorted(folder.glob("penalty_*/seed_*"))]
   runs = (folder for folder in folders if (folder / "checkpoints" / "run.json").exists())
   return next((folder / "config.json" for folder in runs), None)
+
+
+def _loaded(name: str | Path, arguments: Sequence[str]) -> ConfigDict:
+  """Loads a config, with a key for each option of a seam that the arguments set."""
+  found = (re.fullmatch(r"--?config\.([^=]+)=(.*)", argument, re.DOTALL) for argument in arguments)
+  return with_options(load_config(name), {m[1]: _literal(m[2]) for m in found if m})
 
 
 def _check_names(arguments: Sequence[str], values: flags.FlagValues, config: ConfigDict) -> None:
@@ -200,7 +219,7 @@ def _arms(varied: Sequence[str], config: ConfigDict, rest: Sequence[str]) -> dic
       raise UserError(f"--vary names {name} twice. Give each value once.")
     named = changes.pop("config", None)
     arms[name] = changed(
-      config if named is None else _overridden(load_config(named), rest)[0], changes
+      config if named is None else _overridden(_loaded(named, rest), rest)[0], changes
     )
   return arms
 
@@ -227,6 +246,8 @@ def _pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:
 
 
 def _literal(text: str) -> Any:
+  if text.strip() == "inf":
+    return math.inf
   try:
     return ast.literal_eval({"true": "True", "false": "False"}.get(text.strip(), text.strip()))
   except (ValueError, SyntaxError, TypeError):

@@ -4,6 +4,7 @@ import copy
 import difflib
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,13 @@ from ml_collections import ConfigDict, config_dict
 
 from rl_lm.errors import UserError, suggest
 from rl_lm.user_code import resolve
+
+# The keys that name seams.
+SEAM_KEYS = (
+  *("recipe", "reward.name", "advantage.name", "rl.annotators", "rl.hooks", "eval.collector"),
+  *(f"rollout.{key}" for key in ("source", "environment", "collector", "generator")),
+  *(f"objective.{key}" for key in ("name", "ratio", "surrogate", "correction", "critic")),
+)
 
 
 def default_config() -> ConfigDict:
@@ -68,6 +76,10 @@ def default_config() -> ConfigDict:
       "advantage": {"name": "grpo"},
       "objective": {
         "name": "policy",
+        "ratio": "token",
+        "surrogate": "clip",
+        "correction": "",
+        "critic": "",
         "clip_low": 0.2,
         "clip_high": 0.2,
         "ratio_to": "old",
@@ -110,6 +122,7 @@ def default_config() -> ConfigDict:
         "correct_at": 1.0,
         "ban_abstention": False,
         "state_penalty": False,
+        "collector": "",
       },
       "log": {"groups": 2, "profile_step": 0, "wandb_project": ""},
       "checkpoint": {"every": 50, "keep": 2},
@@ -199,7 +212,8 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> Iterato
 
 def changed(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
   """Returns a checked copy with new values for some dotted keys."""
-  config, keys = copy.deepcopy(config), dict(flatten(config))
+  config = with_options(config, dict(flatten(changes)))
+  keys = dict(flatten(config))
   for key, value in flatten(changes):
     if key not in keys:
       raise unknown_key(key, config)
@@ -210,6 +224,29 @@ def changed(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
       raise UserError(f"{key} is {value!r}, but must be {example}.") from None
   check_config(config)
   return config
+
+
+def with_options(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
+  """Returns a copy that also has those keys of `changes` which are options of a named seam.
+
+  Such a key is `NAME.OPTION`. The seam itself checks it, once that is imported.
+  """
+  config, values = copy.deepcopy(config), dict(flatten(config))
+  texts = [str(changes.get(key, values.get(key))) for key in SEAM_KEYS]
+  named = {word for text in texts for word in re.findall(r"\w+(?=['\"]?\s*(?:[,)\]]|$))", text)}
+  named -= {*default_config(), "policy", "math", "binary", "ternary"}  # These have core keys.
+  with config.unlocked():
+    for key, value in changes.items():
+      section, _, option = key.partition(".")
+      if key not in values and section in named and option.isidentifier():
+        config.update({section: {option: _tuples(value)}})
+  return config.lock()
+
+
+def options_of(config: ConfigDict, name: str) -> dict[str, Any]:
+  """Returns the section that holds the options of the seam `name`, which may have none."""
+  section = config.get(name) if name not in default_config() else None
+  return section.to_dict() if isinstance(section, ConfigDict) else {}
 
 
 def unknown_key(key: str, config: ConfigDict) -> UserError:

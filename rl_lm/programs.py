@@ -5,6 +5,7 @@ Tracing a program again is most of what a small run costs, even with the compila
 
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from rl_lm.types import PyTree
 
 T = TypeVar("T")
 
-_BUILT: set[Hashable] = set()
+_BUILT: list[Any] = []
 
 
 @functools.lru_cache(maxsize=128)
@@ -40,8 +41,19 @@ def shared_if_built(make: Callable[..., T], seam: Any, *arguments: Hashable) -> 
 @functools.lru_cache(maxsize=None, typed=True)
 def build_once(build: Callable[..., Any], /, **options: Hashable) -> Any:
   """Returns one object for equal options, which alone must decide what that object computes."""
-  _BUILT.add(built := build(**options))
+  _BUILT.append(built := build(**options))
   return built
+
+
+def build_from(build: Callable[..., Any], /, **parts: Any) -> Any:
+  """Like `build_once`, unless one of the parts is the user's own code."""
+
+  def is_ours(part: Any) -> bool:
+    if inspect.isfunction(part) and not part.__closure__:
+      return part.__module__.startswith("rl_lm.")
+    return isinstance(part, str | float | int | None) or any(part is known for known in _BUILT)
+
+  return build_once(build, **parts) if all(map(is_ours, parts.values())) else build(**parts)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Example:
     answer: The gold answer as text, if the data has one.
     fields: The row's columns as they were read.
     media: Images or audio that go with the prompt.
+    prefix: Text that the response is made to begin with. It is graded, but not trained on.
   """
 
   id: str
@@ -36,6 +37,7 @@ class Example:
   answer: str | None = None
   fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
   media: Sequence[Any] = ()
+  prefix: str = ""
 
 
 class Outcome(enum.StrEnum):
@@ -83,6 +85,7 @@ class Episode:
     score: Its reward, once scored.
     columns: Per-token values, each of shape [T, ...]. The sampler writes `sampler_logprob`,
       `sampler_entropy` and, on request, `sampler_hidden`; annotators add more.
+    metrics: Numbers from its collector. Each is logged as its mean over the episodes that have it.
   """
 
   example: Example
@@ -96,10 +99,15 @@ class Episode:
   off_policy: bool = False
   score: Score = Score(None, error="not scored")
   columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+  metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
   def with_columns(self, **columns: np.ndarray) -> "Episode":
     """Returns a copy that also has these per-token columns."""
     return dataclasses.replace(self, columns={**self.columns, **columns})
+
+  def with_metrics(self, metrics: Mapping[str, float]) -> "Episode":
+    """Returns a copy that also has these metrics."""
+    return dataclasses.replace(self, metrics={**self.metrics, **metrics})
 
 
 # The episodes that share a baseline. They need not share a prompt.
@@ -108,8 +116,9 @@ Group: TypeAlias = Sequence[Episode]
 # Scores a whole group: one `Score` for each episode, in order.
 Reward: TypeAlias = Callable[[Group], Sequence[Score]]
 
-# The whole batch's groups to advantages: for each group, for each episode, shape [T].
-Advantage: TypeAlias = Callable[[Sequence[Group]], Sequence[Sequence[np.ndarray]]]
+# The whole batch's groups to advantages: for each group, for each episode, shape [T]. In place
+# of an array, an episode may get columns by name, of which one is `advantage`.
+Advantage: TypeAlias = Callable[[Sequence[Group]], Sequence[Sequence[Any]]]
 
 
 class Layout(NamedTuple):
@@ -162,12 +171,14 @@ class TokenStats(NamedTuple):
     entropy: Entropy over the whole vocabulary.
     sampler_kl: Exact KL(sampler || current), if the objective asked for it. Has no gradient.
     sampler_tv: Exact total variation between the two, likewise.
+    heads: The outputs of the objective's `Heads` by name, if it has any.
   """
 
   logprob: jax.Array
   entropy: jax.Array
   sampler_kl: jax.Array | None = None
   sampler_tv: jax.Array | None = None
+  heads: Mapping[str, jax.Array] | None = None
 
 
 class Tally(NamedTuple):
@@ -184,6 +195,26 @@ Loss: TypeAlias = Callable[
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Heads:
+  """Weights of an objective's own, which read the model's final hidden states.
+
+  A run keeps them as the model `heads`. ISO and LoRA leave them alone, and exports leave them out.
+
+  Attributes:
+    init: (key, width, vocabulary size) -> the weights.
+    apply: (weights, hidden states [R, L, width], batch) -> outputs by name, shape [R, L]. A
+      token's place has the state before that token.
+    optimizer: Their optax transformation.
+    needs_old: Whether each output from before the batch's updates becomes a column `old_NAME`.
+  """
+
+  init: Callable[[jax.Array, int, int], PyTree]
+  apply: Callable[[PyTree, jax.Array, Batch], Mapping[str, jax.Array]]
+  optimizer: Any
+  needs_old: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Objective:
   """A loss, and what the loop must prepare for it.
 
@@ -196,6 +227,8 @@ class Objective:
     needs_reference: Whether it reads `reference_logprob`.
     needs_sampler_distribution: Whether it reads `sampler_kl` or `sampler_tv`.
     needs_zero_advantages: Whether an episode whose advantages are all 0 has any gradient.
+    heads: What computes `TokenStats.heads`.
+    together: How many consecutive episodes lie side by side in one row, as a pair's 2 must.
   """
 
   loss: Loss
@@ -205,3 +238,10 @@ class Objective:
   needs_reference: bool = False
   needs_sampler_distribution: bool = False
   needs_zero_advantages: bool = True
+  heads: Heads | None = None
+  together: int = 1
+
+
+def needs_reference(*seams: object) -> bool:
+  """Whether any of them says, by an attribute of this name, that it reads the reference model."""
+  return any(getattr(seam, "needs_reference", False) for seam in seams)

@@ -4,7 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -31,13 +31,16 @@ def load_file(path: Path) -> ModuleType:
   return sys.modules[name]
 
 
-def resolve(key: str, name: str, built_in: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
-  """Returns the built-in or the user's function that config key `key` names."""
+def resolve(
+  key: str, name: str, built_in: Mapping[str, Callable[..., Any]], others: Iterable[str] = ()
+) -> Callable[..., Any]:
+  """Returns the built-in or the user's function that `key` names. Hints also name `others`."""
   if name in built_in:
     return built_in[name]
   where, _, attribute = name.rpartition(":")
   if not where:
-    hint = f"{suggest(name, built_in)} " if built_in else ""
+    known = [*built_in, *others]
+    hint = f"{suggest(name, known)} " if known else ""
     raise UserError(
       f"{key}: {name!r} is unknown. {hint}Name your own as module:function or file.py:function."
     )

@@ -21,7 +21,7 @@ _FREE = (
   *("checkpoint.", "log.", "export.", "eval.every", "optimizer.measure_spectrum_every"),
   *("reward.timeout", "reward.patience", "reward.allow_none"),
 )
-# Until RL has a checkpoint, only what shaped the warm start is fixed.
+# Until a later stage has a checkpoint, only what shaped the warm start is fixed.
 WARM_START = (
   *("seed", "recipe", "model.", "supervised.", "data.chat", "data.system_prompt"),
   *("data.instruction", "rollout.max_prompt_tokens", "reward.answer_format", "eval.level_field"),
@@ -124,12 +124,13 @@ def _rl_was_damaged(workdir: Workdir) -> bool:
   return any(workdir.checkpoints.glob("rl/*.damaged-*"))
 
 
-def _rl_has_saved(workdir: Workdir) -> bool:
-  return bool(workdir.store.steps("rl")) or _rl_was_damaged(workdir)
+def _is_past_warm_start(workdir: Workdir) -> bool:
+  stages = {checkpoint.path.parent.name for checkpoint in workdir.store.all()}
+  return bool(stages - {"supervised"}) or _rl_was_damaged(workdir)
 
 
 def _check_unchanged(workdir: Workdir, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-  fixed = "" if _rl_has_saved(workdir) else WARM_START
+  fixed = "" if _is_past_warm_start(workdir) else WARM_START
   changes = [
     f"{key} was {_shown(saved.get(key))} and is now {_shown(now.get(key))}"
     for key in {**saved, **now}

@@ -45,7 +45,7 @@ class SavedModel:
     if not sampling.temperature or sampling.top_k == 1:  # It would only repeat its abstention.
       sampling = models.training_sampling(config, card.tokenizer)
     self.sampling = sampling
-    self._environment = resolve.seam_of("rollout.environment", config.rollout.environment)
+    self._environment = resolve.environment_of(config)
 
   def fitting(self, name: str, examples: Sequence[Example]) -> Sequence[Example]:
     """Returns the examples whose prompts are short enough for this model."""

@@ -28,15 +28,15 @@ def evaluate(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> d
   """Evaluates on `data.eval`, and writes `eval.json`. An earlier one moves to `evaluations/`."""
   if not config.data.eval:
     raise UserError("There is nothing to evaluate on. Pass --config.data.eval=FILE.")
-  reward = resolve.reward_of(config)
+  reward = resolve.reward_of(config, workdir=workdir)
   if trained and (own := trained.inputs["the reward"]) != reward.name and hosts.is_first():
     logging.warning("The run was trained on the reward %s, but reward.name is another.", own)
-  environment = resolve.seam_of("rollout.environment", config.rollout.environment)
+  environment = resolve.environment_of(config)
   sets = datasets.read_sets(config, config.data.eval, "test", reward)
   _, run, encode = models.open_model(config, trained.workdir if trained else None)
   limit = models.prompt_limit(config, run)
   sets = {name: fitting(name, found, encode, limit) for name, found in sets.items()}
-  evaluator = resolve.evaluator_of(config, sets, encode, reward, environment)
+  evaluator = resolve.evaluator_of(config, sets, encode, reward, environment, workdir)
   assert evaluator is not None
   _say(f"Evaluating {load_policy(config, trained, run)} with the reward {reward.name}.")
   results = {"after": evaluator.evaluate(run, files.unused(workdir.evaluations, "eval-{}.json"))}
@@ -53,7 +53,7 @@ def sample(config: ConfigDict, trained: Trained | None, prompts: Sequence[str] =
     if not config.data.eval:
       raise UserError("There is nothing to answer. Pass --prompt=TEXT or --config.data.eval=FILE.")
     examples = next(iter(datasets.read_sets(config, config.data.eval, "test", None).values()))
-  environment = resolve.seam_of("rollout.environment", config.rollout.environment)
+  environment = resolve.environment_of(config)
   card, run, encode = models.open_model(config, trained.workdir if trained else None)
   examples = fitting("the input", examples, encode, models.prompt_limit(config, run))
   load_policy(config, trained, run)

@@ -1,31 +1,38 @@
 """From the names in a config to rewards, objectives, optimizers and other seams."""
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import optax
 from ml_collections import ConfigDict
 
 from rl_lm import objectives, optim
+from rl_lm.checkpoints.workdir import Workdir
+from rl_lm.commands import names
 from rl_lm.commands.datasets import Sets
 from rl_lm.commands.models import evaluation_sampling
+from rl_lm.config import default_config
 from rl_lm.errors import UserError, choose
-from rl_lm.programs import build_once
+from rl_lm.programs import build_from, build_once
 from rl_lm.rewards import ABSTENTION, RewardSpec, WeightedReward, make_reward
 from rl_lm.rewards.outcomes import penalty_statement
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.prompts import PromptEncoder
-from rl_lm.rollout.seams import Environment
+from rl_lm.rollout.seams import Collector, Environment
 from rl_lm.rollout.seeds import Stream
 from rl_lm.sampling.logits import BanFirstToken
 from rl_lm.training.evaluator import Evaluator
 from rl_lm.types import Loss, Objective, Reward
 from rl_lm.user_code import resolve
 
+_PARTS = ("ratio", "surrogate", "correction")
 
-def reward_of(config: ConfigDict, spec: RewardSpec | None = None) -> WeightedReward:
+
+def reward_of(
+  config: ConfigDict, spec: RewardSpec | None = None, workdir: Workdir | None = None
+) -> WeightedReward:
   """Returns `spec`, or else `reward.name`, with the config's options."""
   options = config.reward
   return make_reward(
@@ -36,22 +43,36 @@ def reward_of(config: ConfigDict, spec: RewardSpec | None = None) -> WeightedRew
     timeout=options.timeout,
     stop_on_hangs=bool(options.patience),
     allow_none=options.allow_none,
+    find=functools.partial(names.seam, config, "reward.name", workdir=workdir),
   )
 
 
 def objective_of(config: ConfigDict, given: Objective | Loss | None = None) -> Objective:
   """Returns the given objective, or the config's."""
-  options, mask = config.objective, config.trust_region
+  options = config.objective
   _one_of("objective.reduction", options.reduction, objectives.REDUCTIONS)
-  if given is None and options.name != "policy":
-    given = resolve("objective.name", options.name, {"policy": objectives.policy_objective})
-  if given is not None:
-    if mask.criterion or options.kl_coefficient or options.entropy_coefficient:
-      raise UserError(
-        "Your own objective would ignore trust_region.criterion, objective.kl_coefficient and "
-        "objective.entropy_coefficient. Unset them, and build them into the objective."
-      )
-    return given if isinstance(given, Objective) else Objective(given, reduction=options.reduction)
+  if given is None and options.name == "policy":
+    objective = _policy_objective(config)
+  else:
+    _check_nothing_is_ignored(config)
+    given = given or names.seam(config, "objective.name", options.name or "policy")
+    objective = (
+      given if isinstance(given, Objective) else Objective(given, reduction=options.reduction)
+    )
+  if not options.critic:
+    return objective
+  critic = names.seam(config, "objective.critic", options.critic)
+  if objective.heads:
+    raise UserError("The objective has heads of its own, so it takes no objective.critic.")
+  if config.advantage.name in objectives.ADVANTAGES:
+    raise UserError(
+      f"advantage.name={config.advantage.name} would ignore objective.critic. Set it to gae."
+    )
+  return build_from(_with_critic, objective=objective, critic=critic)
+
+
+def _policy_objective(config: ConfigDict) -> Objective:
+  options, mask = config.objective, config.trust_region
   _one_of("objective.kl_estimator", options.kl_estimator, objectives.KL_ESTIMATORS)
   _one_of("objective.ratio_to", options.ratio_to, ("old", "sampler"))
   region = None
@@ -60,8 +81,27 @@ def objective_of(config: ConfigDict, given: Objective | Loss | None = None) -> O
     region = _built("trust_region", objectives.trust_region, **mask)
   elif mask.max_threshold is not None or mask.mean_threshold is not None:
     raise UserError("A threshold does nothing without trust_region.criterion. Set it too.")
-  settings = {key: value for key, value in options.items() if key != "name"}
-  return _built("objective", objectives.policy_objective, **settings, trust_region=region)
+  settings = {key: value for key, value in options.items() if key not in ("name", "critic")}
+  for part in _PARTS:
+    if seam := names.seam(config, f"objective.{part}", settings.pop(part)):
+      settings[part] = seam
+  return names.built(
+    "objective", build_from, objectives.policy_objective, **settings, trust_region=region
+  )
+
+
+def _with_critic(objective: Objective, critic: Callable[[Objective], Objective]) -> Objective:
+  return critic(objective)
+
+
+def _check_nothing_is_ignored(config: ConfigDict) -> None:
+  defaults = default_config()
+  keys = [f"objective.{key}" for key in ("kl_coefficient", "entropy_coefficient", *_PARTS)]
+  if ignored := [key for key in ("trust_region.criterion", *keys) if config[key] != defaults[key]]:
+    raise UserError(
+      f"Only objective.name=policy reads {', '.join(ignored)}, which this objective would ignore. "
+      "Unset that, or build it into your own objective."
+    )
 
 
 def optimizer_of(key: str, options: ConfigDict, updates: int) -> optax.GradientTransformation:
@@ -83,17 +123,16 @@ def optimizer_of(key: str, options: ConfigDict, updates: int) -> optax.GradientT
   return _built(key, optim.make_optimizer, learning_rate=schedule, **settings)
 
 
-def seam_of(key: str, name: str, built_in: Mapping[str, Callable[..., Any]] | None = None) -> Any:
-  """Returns the function that `name` names, an instance if it names a class, or None if empty."""
-  if not name:
-    return None
-  found = resolve(key, name, built_in or {})
-  if not inspect.isclass(found):
-    return found
-  try:
-    return found()
-  except TypeError as error:
-    raise UserError(f"{key}: {name} is created with no arguments, but: {error}") from error
+def environment_of(config: ConfigDict) -> Environment | None:
+  """Returns the config's environment, if it names one."""
+  return names.seam(config, "rollout.environment", config.rollout.environment)
+
+
+def wrappers_of(
+  config: ConfigDict, key: str, workdir: Workdir | None = None
+) -> list[Callable[[Any], Collector]]:
+  """Returns the collectors' wrappers that `key` lists with commas between, the innermost first."""
+  return [names.maker(config, key, name, workdir) for name in names.listed(config[key])]
 
 
 def evaluator_of(
@@ -102,6 +141,7 @@ def evaluator_of(
   encode: PromptEncoder,
   reward: Reward,
   environment: Environment | None,
+  workdir: Workdir | None = None,
 ) -> Evaluator | None:
   """Returns the evaluator of `sets`, or None if there are none."""
   sampling = evaluation_sampling(config, encode.tokenizer)
@@ -117,7 +157,9 @@ def evaluator_of(
     ban = BanFirstToken(encode.tokenizer.encode(ABSTENTION)[0])
     forced = dataclasses.replace(free, sampling=dataclasses.replace(sampling, processors=(ban,)))
     plans |= {f"{name}_abstention_banned": (examples, forced) for name, examples in sets.items()}
-  return Evaluator(plans, config) if plans else None
+  evaluator = Evaluator(plans, config, wrappers_of(config, "eval.collector", workdir))
+  evaluator.wrapped(free)  # A bad option shows now, and not after the warm start.
+  return evaluator if plans else None
 
 
 def _one_of(key: str, name: str, names: Iterable[str]) -> None:
@@ -125,8 +167,4 @@ def _one_of(key: str, name: str, names: Iterable[str]) -> None:
 
 
 def _built(key: str, build: Callable[..., Any], /, **options: Any) -> Any:
-  """The pure packages know nothing of configs, so their complaints get the key here."""
-  try:
-    return build_once(build, **options)
-  except ValueError as error:
-    raise UserError(f"{key}: {error}") from None
+  return names.built(key, build_once, build, **options)

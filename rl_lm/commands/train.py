@@ -1,13 +1,11 @@
 """`--mode=train`, and `rl_lm.train`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import optax
-from absl import logging
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
@@ -15,51 +13,23 @@ from rl_lm import cluster, hosts, signals
 from rl_lm.checkpoints import guards
 from rl_lm.checkpoints.lock import locked
 from rl_lm.checkpoints.workdir import Workdir
-from rl_lm.commands import datasets, models, resolve
+from rl_lm.commands import datasets, models, names, resolve
+from rl_lm.commands.method import MethodParts, Seams
 from rl_lm.commands.tables import print_results
 from rl_lm.config import check_config, load_config
 from rl_lm.errors import UserError
 from rl_lm.evaluation.report import write_report
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.tokenizer import Tokenizer
-from rl_lm.objectives import ADVANTAGES
-from rl_lm.recipes import RECIPES
 from rl_lm.rewards import RewardSpec
-from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seams import Annotator, Collector, Environment, Generator, Hook, PromptSource
-from rl_lm.rollout.sources import UniformSource
-from rl_lm.rollout.wrappers import WRAPPERS
-from rl_lm.training.built_ins import old_logprobs, reference_logprobs, sampler_as_old
 from rl_lm.training.evaluator import Validation
-from rl_lm.training.health import WarnIfNotLearning
 from rl_lm.training.job import Job
-from rl_lm.training.method import Method
 from rl_lm.training.spectra import MeasureSpectrum
 from rl_lm.training.wandb_log import WandbLog
 from rl_lm.types import Advantage, Example, Loss, Objective
-from rl_lm.user_code import resolve as resolve_name
 
 MakeGenerator: TypeAlias = Callable[[Decoder, Tokenizer, Mesh], Generator]
-
-
-class Seams(NamedTuple):
-  """What `train` was given in Python. Its arguments describe each."""
-
-  reward: Any
-  advantage: Any
-  objective: Any
-  optimizer: Any
-  source: Any
-  environment: Any
-  collector: Any
-  generator: Any
-  annotators: Sequence[Annotator]
-  hooks: Sequence[Hook]
-
-  @property
-  def replacing_keys(self) -> list[str]:
-    """The names of those that take the place of a config key."""
-    return [name for name, seam in zip(self._fields[:-2], self, strict=False) if seam is not None]
 
 
 def train(
@@ -116,7 +86,7 @@ def train(
   with signals.handled(), cluster.together(), locked(folder.path):
     hosts.check_same("their configs. Give each the same one.", config.to_dict)
     guards.check_can_train(folder, config)
-    recipe = resolve_name("recipe", config.recipe, RECIPES)
+    recipe = names.seam(config, "recipe", config.recipe or "rlvr", folder)
     job, inputs = _prepare(config, folder, seams)
     folder.begin(config.to_dict(), inputs, job.card)
     with job.wandb.running():
@@ -131,33 +101,16 @@ def train(
 
 def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, dict[str, str]]:
   """Resolves, reads and checks, and writes nothing. Also returns what a resume must match."""
-  data, rollout, rl = config.data, config.rollout, config.rl
+  data = config.data
   given = {f"the argument {name}": "given" for name in seams.replacing_keys}
 
   # Names and files come first: their mistakes should not wait for a download.
   wandb = WandbLog(config, folder)
-  scorer = resolve.reward_of(config, seams.reward)
-  advantage = seams.advantage or resolve.seam_of(
-    "advantage.name", config.advantage.name, ADVANTAGES
-  )
-  objective = resolve.objective_of(config, seams.objective)
-  updates = rl.minibatches * rl.epochs
-  optimizer = seams.optimizer or resolve.optimizer_of(
-    "optimizer", config.optimizer, rl.steps * updates
-  )
-  warm = config.supervised
+  parts, warm, generator = MethodParts(config, folder, seams), config.supervised, seams.generator
+  scorer, environment = parts.reward, parts.environment
   warm_optimizer = resolve.optimizer_of("supervised.optimizer", warm.optimizer, warm.steps)
-  source = seams.source or resolve_name(
-    "rollout.source", rollout.source, {"uniform": UniformSource}
-  )
-  environment = seams.environment or resolve.seam_of("rollout.environment", rollout.environment)
-  collector, generator = seams.collector, seams.generator
-  if rollout.collector and not collector:
-    collector = resolve_name("rollout.collector", rollout.collector, WRAPPERS)
-  if rollout.generator and not generator:
-    generator = resolve_name("rollout.generator", rollout.generator, {})
-  annotators = [*(resolve.seam_of("rl.annotators", n) for n in rl.annotators), *seams.annotators]
-  hooks = [*(resolve.seam_of("rl.hooks", name) for name in rl.hooks), *seams.hooks]
+  if config.rollout.generator and not generator:
+    generator = names.maker(config, "rollout.generator", config.rollout.generator, folder)
 
   if not data.train:
     raise UserError(
@@ -186,8 +139,6 @@ def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, di
   }
   hosts.check_same("their data or rewards. Give each the same files.", lambda: inputs)
   guards.check_same_inputs(folder, inputs)
-  if rollout.group_size == 1 and advantage in ADVANTAGES.values():
-    logging.warning("With rollout.group_size=1 every advantage is 0, so rewards teach nothing.")
 
   card, run, encode = models.open_model(config, folder if folder.has_checkpoint else None)
   if generator:
@@ -195,39 +146,29 @@ def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, di
   fit = functools.partial(datasets.fitting, encode=encode, limit=models.prompt_limit(config, run))
   tester, validator = (
     resolve.evaluator_of(
-      config, {n: fit(n, s) for n, s in sets.items()}, encode, scorer, environment
+      config, {n: fit(n, s) for n, s in sets.items()}, encode, scorer, environment, folder
     )
     for sets in (test, validation)
   )
-  sampling = dataclasses.replace(
-    models.training_sampling(config, card.tokenizer),
-    keep_hidden=objective.needs_sampler_distribution,
-  )
-  plain_collector = GroupCollector(encode, sampling, rollout.group_size, scorer, environment)
-  if objective.needs_reference:
-    annotators.insert(0, reference_logprobs)
-  if objective.needs_old and rollout.max_staleness:
-    annotators.insert(0, sampler_as_old)
-  elif objective.needs_old and updates > 1:
-    annotators.insert(0, old_logprobs)
-  if validator:
-    hooks.insert(0, Validation(validator, folder.evaluations, config.eval.every))
+  hooks: list[Hook] = []
   if every := config.optimizer.measure_spectrum_every:
-    hooks.insert(0, MeasureSpectrum(folder.evaluations, every, rl.steps))
-  method = Method(
-    source(fit("data.train", examples)),
-    collector(plain_collector) if collector else plain_collector,
-    advantage,
-    objective,
-    optimizer,
-    annotators,
-    [WarnIfNotLearning(config), *hooks],
-    stateful=[environment, *scorer.functions],
-    reward=scorer,
-  )
-  initial = functools.partial(models.initial_params, config, run)
-  shown = fit("supervised.data", shown)
+    hooks.append(MeasureSpectrum(folder.evaluations, every, config.rl.steps))
+  if validator:
+    hooks.append(Validation(validator, folder.evaluations, config.eval.every))
+  fitted = fit("data.train", examples)
   job = Job(
-    config, folder, card, run, initial, encode, shown, warm_optimizer, method, tester, wandb
+    config=config,
+    workdir=folder,
+    card=card,
+    run=run,
+    initial_params=functools.partial(models.initial_params, config, run),
+    encode=encode,
+    examples=fitted,
+    demonstrations=fit("supervised.data", shown),
+    supervised_optimizer=warm_optimizer,
+    method=parts.build(fitted, encode, hooks),
+    method_for=lambda other, examples: MethodParts(other, folder).build(examples, encode),
+    test=tester,
+    wandb=wandb,
   )
   return job, inputs

@@ -8,9 +8,10 @@ from ml_collections import ConfigDict
 from rl_lm.checkpoints.files import exists
 from rl_lm.checkpoints.store import Checkpoint
 from rl_lm.checkpoints.workdir import Workdir
-from rl_lm.commands import models
+from rl_lm.commands import models, resolve
 from rl_lm.errors import UserError
 from rl_lm.training.run import Run
+from rl_lm.training.state import load_models
 
 _POLICY = "policy.params"
 
@@ -54,7 +55,11 @@ def load_policy(config: ConfigDict, trained: Trained | None, run: Run) -> str:
   if not trained:
     run.params["policy"] = models.initial_params(config, run)
     return config.model.name
-  run.params["policy"] = trained.checkpoint.load({_POLICY: run.abstract_params})[_POLICY]
+  if config.eval.collector:  # It may read the reference, or the objective's heads.
+    has_heads = "heads" in trained.checkpoint.record["models"]
+    load_models(run, trained.checkpoint, resolve.objective_of(config).heads if has_heads else None)
+  else:
+    run.params["policy"] = trained.checkpoint.load({_POLICY: run.abstract_params})[_POLICY]
   run.step = trained.checkpoint.record["step"]
   return trained.checkpoint.name
 

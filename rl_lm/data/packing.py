@@ -26,7 +26,11 @@ class _Row:
 
 
 def pack(
-  episodes: Sequence[Episode], weights: Sequence[float] | np.ndarray, row_tokens: int, rows: int = 1
+  episodes: Sequence[Episode],
+  weights: Sequence[float] | np.ndarray,
+  row_tokens: int,
+  rows: int = 1,
+  together: int = 1,
 ) -> Iterator[tuple[Batch, dict[int, tuple[int, slice]]]]:
   """Yields microbatches, each with the row and span of every episode in it, by episode index.
 
@@ -35,12 +39,19 @@ def pack(
     weights: The loss weight of each episode's chosen tokens.
     row_tokens: The budget of a row. Only an episode that is longer by itself exceeds it.
     rows: Rows in a microbatch: one for each device along the data and fsdp axes.
+    together: How many consecutive episodes, of one context, stay side by side as if they were one.
+      They get consecutive ids, from a multiple of this number.
   """
-  filled = _fill_rows(episodes, row_tokens)
+  if len(episodes) % together or any(
+    episode.context != episodes[i - i % together].context for i, episode in enumerate(episodes)
+  ):
+    raise ValueError(f"The objective needs its episodes in runs of {together} with one prompt.")
+  filled = _fill_rows(episodes, row_tokens, together)
   # Devices work side by side, so a spare one is better used than left with an empty row.
   while len(filled) % rows and row_tokens > SMALLEST_ROW:
     row_tokens = row_tokens * 7 // 8
-    if len(smaller := _fill_rows(episodes, row_tokens)) > len(filled) + -len(filled) % rows:
+    smaller = _fill_rows(episodes, row_tokens, together)
+    if len(smaller) > len(filled) + -len(filled) % rows:
       break
     filled = smaller
   filled.sort(key=lambda row: -row.size)
@@ -48,18 +59,18 @@ def pack(
     yield _lay_out(filled[start : start + rows], rows, episodes, weights)
 
 
-def _fill_rows(episodes: Sequence[Episode], row_tokens: int) -> list[_Row]:
+def _fill_rows(episodes: Sequence[Episode], row_tokens: int, together: int) -> list[_Row]:
   """First fit, largest first. A prefix is repeated only when its episodes overflow a row."""
   sharing = collections.defaultdict(list)
   for index, episode in enumerate(episodes):
     sharing[episode.context[:-1]].append(index)
   pieces: list[_Row] = []
   for prefix, indices in sharing.items():
-    for index in indices:
-      length = len(episodes[index].tokens)
+    for index in indices[::together]:
+      length = sum(len(episode.tokens) for episode in episodes[index : index + together])
       if index == indices[0] or pieces[-1].size + length > row_tokens:
         pieces.append(_Row({prefix: []}, len(prefix)))
-      pieces[-1].members[prefix].append(index)
+      pieces[-1].members[prefix].extend(range(index, index + together))
       pieces[-1].size += length
   rows: list[_Row] = []
   for piece in sorted(pieces, key=lambda piece: -piece.size):

@@ -15,7 +15,7 @@ from rl_lm import mesh as meshes
 from rl_lm.model.attention import Attention
 from rl_lm.model.decoder import Decoder, Forward
 from rl_lm.model.products import contract
-from rl_lm.types import Batch, PyTree, TokenStats
+from rl_lm.types import Batch, Heads, PyTree, TokenStats
 
 CHUNK = 128
 
@@ -34,15 +34,22 @@ def batch_stats(
   batch: Batch,
   temperature: float,
   sampler_head: jax.Array | None = None,
+  heads: Heads | None = None,
 ) -> tuple[TokenStats, Forward]:
-  """Runs the model on a batch. With the sampler's head, also compares the two distributions."""
+  """Runs the model on a batch. With the sampler's head, also compares the two distributions.
+
+  The weights of `heads` are `params["heads"]`.
+  """
   out = decoder.forward(params, batch.inputs, batch.layout.position, attention(batch.layout))
   sampler = None
   if sampler_head is not None:
     sampler = Readout(jnp.asarray(batch.columns["sampler_hidden"]), sampler_head)
   policy = Readout(out.hidden, decoder.head(params))
   targets, mask = jnp.asarray(batch.targets), jnp.asarray(batch.mask)
-  return token_stats(policy, sampler, targets, mask, temperature, min(CHUNK, mask.shape[1])), out
+  stats = token_stats(policy, sampler, targets, mask, temperature, min(CHUNK, mask.shape[1]))
+  if heads:
+    stats = stats._replace(heads=heads.apply(params["heads"], out.hidden, batch))
+  return stats, out
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
@@ -162,7 +169,7 @@ def _forward(
       return jax.tree.map(chunk.write, results, (stats, peak + log_mass))
 
     zeros = jnp.zeros(targets.shape)
-    empty = TokenStats(*[zeros] * (2 if sampler is None else 4))
+    empty = TokenStats(zeros, zeros) if sampler is None else TokenStats(zeros, zeros, zeros, zeros)
     return jax.lax.fori_loop(0, chunks, fill, (empty, zeros))
 
   rows, readout = split.specs

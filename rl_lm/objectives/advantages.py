@@ -73,8 +73,5 @@ def group_advantage(estimator: Callable[[np.ndarray], np.ndarray]) -> Advantage:
   return advantage
 
 
-ADVANTAGES: dict[str, Advantage] = {
-  "grpo": group_advantage(grpo),
-  "dr_grpo": group_advantage(dr_grpo),
-  "rloo": group_advantage(rloo),
-}
+grpo_advantage, dr_grpo_advantage, rloo_advantage = map(group_advantage, (grpo, dr_grpo, rloo))
+ADVANTAGES = {"grpo": grpo_advantage, "dr_grpo": dr_grpo_advantage, "rloo": rloo_advantage}

@@ -1,7 +1,7 @@
 """The policy-gradient objective: ratio x surrogate x mask x reduction + regularisers."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import chex
 import jax
@@ -14,7 +14,7 @@ from rl_lm.objectives.reductions import REDUCTIONS
 from rl_lm.objectives.segments import episode_mean, last_tokens, tally, weighted_total
 from rl_lm.objectives.surrogates import Surrogate, clipped_surrogate, clipped_tokens
 from rl_lm.objectives.trust_regions import TrustRegion, sampler_log_ratio
-from rl_lm.types import Array, Batch, Objective, Tally, TokenStats
+from rl_lm.types import Array, Batch, Objective, Tally, TokenStats, needs_reference
 
 
 def policy_objective(
@@ -29,6 +29,7 @@ def policy_objective(
   trust_region: TrustRegion | None = None,
   ratio: Ratio = token_ratio,
   surrogate: Surrogate = clipped_surrogate,
+  correction: Callable[[jax.Array, Batch], jax.Array] | None = None,
   axis_name: Hashable | None = None,
 ) -> Objective:
   """Returns sum(weight * (surrogate + kl * KL - entropy * H)) over the accepted tokens.
@@ -45,6 +46,7 @@ def policy_objective(
     trust_region: Drops whole episodes from all three terms. The other weights stay as they are.
     ratio: Makes the ratio from the log-probs.
     surrogate: Makes the token loss from the ratio.
+    correction: Makes a weight for each token's surrogate from the behaviour log-probs.
     axis_name: A `pmap` or `shard_map` axis to sum the loss and the metrics over.
 
   Returns:
@@ -73,6 +75,8 @@ def policy_objective(
     ratios = ratio(logprob, behaviour, batch)
     widths = coefficients["clip_low"], coefficients["clip_high"]
     losses = surrogate(ratios, advantage, logprob, *widths)
+    if correction:
+      losses *= correction(behaviour, batch)
     low, high = clipped_tokens(ratios, advantage, *widths)
     metrics["clip_low_fraction"] = tally(low, batch.mask)
     metrics["clip_high_fraction"] = tally(high, batch.mask)
@@ -95,7 +99,7 @@ def policy_objective(
     coefficients=initial,
     reduction=reduction,
     needs_old=ratio_to == "old",
-    needs_reference="kl" in initial,
+    needs_reference="kl" in initial or needs_reference(ratio),
     needs_sampler_distribution=bool(trust_region and trust_region.needs_sampler_distribution),
     needs_zero_advantages="kl" in initial or "entropy" in initial,
   )

@@ -32,7 +32,7 @@ def clipped_surrogate(
   return -advantage * jnp.where(low, 1 - clip_low, jnp.where(high, 1 + clip_high, ratio))
 
 
-def dual_clip_surrogate(cap: float = 3.0) -> Surrogate:
+def dual_clip_surrogate(*, cap: float = 3.0) -> Surrogate:
   """Returns the clipped surrogate with its loss capped at -cap * A where A is negative."""
   if not cap > 1:
     raise ValueError(f"The dual clip's cap must be above 1, but is {cap}.")
@@ -46,7 +46,7 @@ def dual_clip_surrogate(cap: float = 3.0) -> Surrogate:
   return surrogate
 
 
-def cispo_surrogate(cap: float = 5.0) -> Surrogate:
+def cispo_surrogate(*, cap: float = 5.0) -> Surrogate:
   """Returns CISPO's -stop_gradient(min(ratio, cap)) * A * logprob, which ignores the widths."""
   if not cap >= 1:
     raise ValueError(f"CISPO's cap is the largest ratio, so at least 1, but is {cap}.")

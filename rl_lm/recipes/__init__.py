@@ -1,5 +1,1 @@
-"""Recipes: functions that take a `Job`, call its stages in order, and return the results."""
-
-from rl_lm.recipes.rlvr import rlvr
-
-RECIPES = {"rlvr": rlvr}
+"""Recipes, which take a `Job` and call its stages in order, and the seams of single papers."""

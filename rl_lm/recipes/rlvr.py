@@ -10,18 +10,21 @@ from rl_lm.training.supervised import train_supervised
 
 def rlvr(job: Job) -> dict[str, Any]:
   """Trains, with an evaluation on each side of the RL stage."""
-  config, run = job.config, job.run
-  warm_start, rl = (
-    job.stage("supervised", config.supervised.steps),
-    job.stage("rl", config.rl.steps),
-  )
+  rl = job.stage("rl", job.config.rl.steps)
   if not rl.started:
-    examples = with_abstentions(job.demonstrations, config)
-    if not warm_start.started:
-      run.params["policy"] = job.initial_params()
-    if warm_start.steps:
-      optimizer, batch_size = job.supervised_optimizer, config.supervised.batch_size
-      train_supervised(run, warm_start, examples, job.encode, optimizer, batch_size)
+    warm_start(job)
     job.evaluate_before()
-  train_rl(run, rl, job.method, config)
+  train_rl(job.run, rl, job.method, job.config)
   return job.finish()
+
+
+def warm_start(job: Job) -> None:
+  """Gives the run its policy: `model.name`, after the supervised stage if that has any steps."""
+  config, run = job.config, job.run
+  stage = job.stage("supervised", config.supervised.steps)
+  examples = with_abstentions(job.demonstrations, config)
+  if not stage.started:
+    run.params["policy"] = job.initial_params()
+  if stage.steps:
+    optimizer, batch_size = job.supervised_optimizer, config.supervised.batch_size
+    train_supervised(run, stage, examples, job.encode, optimizer, batch_size)

@@ -20,6 +20,8 @@ from rl_lm.types import Episode, Example, Group, Score
 _Source: TypeAlias = str | Callable[..., Any]
 RewardSpec: TypeAlias = _Source | Sequence[_Source | tuple[_Source, float]]
 
+OUTCOME_REWARDS = ("math", "binary", "ternary")
+
 
 class _Term(NamedTuple):
   name: str
@@ -103,6 +105,7 @@ def make_reward(
   timeout: float = 0.0,
   allow_none: bool = False,
   stop_on_hangs: bool = True,
+  find: Callable[[str], Callable[..., Any]] | None = None,
 ) -> WeightedReward:
   """Returns the reward that `spec` describes.
 
@@ -116,6 +119,7 @@ def make_reward(
     timeout: Seconds for one call of your own code, or 0 for no limit.
     allow_none: Whether None from a term, for a whole group, means that the term does not apply.
     stop_on_hangs: Whether to raise once a term has hung on several groups in a row.
+    find: Returns the function for any name but the three above.
   """
   if not 0 <= error_penalty < math.inf:
     raise UserError(
@@ -133,7 +137,7 @@ def make_reward(
   terms: list[_Term] = []
   functions = []
   for source, weight in _weighted_sources(spec):
-    function = source if callable(source) else user_code.resolve("reward.name", source, built_in)
+    function = source if callable(source) else built_in.get(source) or (find or _find)(source)
     name = _name(source)
     if any(term.name == name for term in terms):
       name = f"{name}_{len(terms) + 1}"
@@ -153,6 +157,10 @@ def make_reward(
     )
   needs_answer = any(getattr(function, "needs_answer", False) for function in functions)
   return WeightedReward(tuple(terms), needs_answer, tuple(functions), allow_none)
+
+
+def _find(name: str) -> Callable[..., Any]:
+  return user_code.resolve("reward.name", name, {}, others=OUTCOME_REWARDS)
 
 
 def _weighted_sources(spec: Any) -> Iterator[tuple[_Source, Any]]:

@@ -13,7 +13,10 @@ from rl_lm.types import Episode, Example, Group, Reward
 
 @dataclasses.dataclass
 class GroupCollector:
-  """Samples `group_size` episodes of each example. With no environment, each is one turn."""
+  """Samples `group_size` episodes of each example. With no environment, each is one turn.
+
+  A wrapper that needs other samples makes its own with `dataclasses.replace`.
+  """
 
   encode: Callable[[Example], tuple[int, ...]]
   sampling: SamplingParams
@@ -21,6 +24,7 @@ class GroupCollector:
   reward: Reward | None
   environment: Environment | None = None
   stream: Stream = Stream.TRAINING
+  model: str = "policy"
   # The step, and the examples seen in it: a wrapper that asks twice must get new random numbers.
   _seen: tuple[int, int] = dataclasses.field(default=(0, 0), init=False)
 
@@ -43,7 +47,7 @@ class GroupCollector:
       for place, prompt in enumerate(map(self.encode, examples))
       for sample in range(self.group_size)
     ]
-    results = zip(requests, run.stream(requests, self.sampling), strict=True)
+    results = zip(requests, run.stream(requests, self.sampling, self.model), strict=True)
     groups = self._groups(examples, results, run)
     return list(groups) if self.reward is None else run.score(self.reward, groups, len(examples))
 

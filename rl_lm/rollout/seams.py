@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.sampling import Completion, Request, SamplingParams
-from rl_lm.types import Episode, Example, Group, PyTree, Reward
+from rl_lm.types import Episode, Example, Group, Objective, PyTree, Reward
 
 
 class Handle(Protocol):
@@ -53,6 +53,14 @@ class Handle(Protocol):
 
   def logprobs(self, episodes: Sequence[Episode], model: str = "policy") -> list[np.ndarray]:
     """Returns each episode's log-probs at the training temperature, shape [T]."""
+
+  def outputs(
+    self, episodes: Sequence[Episode], objective: Objective, model: str = "policy"
+  ) -> dict[str, list[np.ndarray]]:
+    """Likewise returns `logprob`, `entropy` and the outputs of the objective's heads, by name."""
+
+  def more_examples(self, count: int, attempt: int) -> Sequence[Example]:
+    """For a collector: asks the prompt source again for this step. Attempts count from 1."""
 
 
 class Generator(Protocol):

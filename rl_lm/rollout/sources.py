@@ -1,5 +1,6 @@
 """The default prompt source."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,19 +18,18 @@ class UniformSource:
 
   def __init__(self, examples: Sequence[Example], stream: Stream = Stream.PROMPT_ORDER) -> None:
     self._examples, self._stream = examples, stream
-    self._shuffled_for: tuple[int, int] | None = None
-    self._order = np.arange(len(examples))
+    self._order = functools.lru_cache(maxsize=16)(self._shuffle)  # Each refill has its own.
 
   def examples(self, count: int, run: Handle) -> list[Example]:
     """Returns the next `count` examples, running on into the next epoch if need be."""
     chosen = []
     for drawn in range(run.step * count, (run.step + 1) * count):
       epoch, place = divmod(drawn, len(self._examples))
-      if self._shuffled_for != (run.seed, epoch):
-        random = np.random.default_rng((run.seed, self._stream, epoch))
-        self._shuffled_for, self._order = (run.seed, epoch), random.permutation(len(self._order))
-      chosen.append(self._examples[self._order[place]])
+      chosen.append(self._examples[self._order(run.seed, epoch)[place]])
     return chosen
 
   def observe(self, groups: Sequence[Group]) -> None:
     """Results do not change the order."""
+
+  def _shuffle(self, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng((seed, self._stream, epoch)).permutation(len(self._examples))

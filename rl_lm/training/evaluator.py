@@ -1,7 +1,7 @@
 """Scores the policy on named sets of examples, and keeps the results in the workdir."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from rl_lm.checkpoints import files, sharing
 from rl_lm.errors import UserError
 from rl_lm.evaluation.statistics import paired_gain, summarize
 from rl_lm.rollout.collector import GroupCollector
-from rl_lm.rollout.seams import Handle
+from rl_lm.rollout.seams import Collector, Handle
 from rl_lm.training.failures import describe_failures
 from rl_lm.training.metrics import sample_record
 from rl_lm.types import Episode, Example, Group, Outcome, Score
@@ -22,17 +22,21 @@ from rl_lm.types import Episode, Example, Group, Outcome, Score
 
 @dataclasses.dataclass(frozen=True)
 class Evaluator:
-  """Evaluates on several sets, each with the collector that samples and grades it."""
+  """Evaluates on several sets, each with the collector that samples and grades it.
+
+  Attributes:
+    wrappers: Go round each collector, the first innermost.
+  """
 
   sets: Mapping[str, tuple[Sequence[Example], GroupCollector]]
   config: ConfigDict
+  wrappers: Sequence[Callable[[Any], Collector]] = ()
 
   def evaluate(self, run: Handle, path: Path) -> dict[str, Any]:
     """Returns the first set's summary with every set's under `sets`, and saves all samples."""
     summaries, samples = {}, {}
     for name, (examples, collector) in self.sets.items():
-      # A new collector starts its random numbers afresh, whatever was evaluated before.
-      groups = dataclasses.replace(collector)(examples, run)
+      groups = self.wrapped(collector)(examples, run)
       if report := describe_failures(groups):
         if all(episode.score.total is None for group in groups for episode in group):
           raise UserError(f"On the set {name!r}, {report}\nMend the reward, and run this again.")
@@ -49,6 +53,13 @@ class Evaluator:
     summary = {**next(iter(summaries.values())), "sets": summaries}
     files.write_json(path, {"summary": summary, "samples": samples})
     return summary
+
+  def wrapped(self, collector: GroupCollector) -> Collector:
+    """Returns a new one, which starts its random numbers afresh whatever was evaluated before."""
+    wrapped: Collector = dataclasses.replace(collector)
+    for wrap in self.wrappers:
+      wrapped = wrap(wrapped)
+    return wrapped
 
   @sharing.by_first
   def compare(self, before: Path, after: Path) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.model.card import ModelCard
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.training.evaluator import Evaluator
-from rl_lm.training.rl import Method
+from rl_lm.training.method import Method
 from rl_lm.training.run import Run
 from rl_lm.training.spectra import save_spectra
 from rl_lm.training.stage import Stage
@@ -29,7 +29,9 @@ class Job:
 
   Attributes:
     initial_params: Loads the weights that `model.name` names.
+    examples: Those of `data.train` whose prompts fit.
     demonstrations: The supervised stage's examples, whose `answer` is the response to learn.
+    method_for: Builds the method of another stage, from a changed config and its examples.
     test: Evaluates on the sets of `data.eval`, if there are any.
   """
 
@@ -39,9 +41,11 @@ class Job:
   run: Run
   initial_params: Callable[[], PyTree]
   encode: PromptEncoder
+  examples: Sequence[Example]
   demonstrations: Sequence[Example]
   supervised_optimizer: optax.GradientTransformation
   method: Method
+  method_for: Callable[[ConfigDict, Sequence[Example]], Method]
   test: Evaluator | None
   wandb: WandbLog
 

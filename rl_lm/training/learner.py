@@ -20,10 +20,9 @@ from rl_lm.model.decoder import Decoder
 from rl_lm.model.fused_attention import attention_for
 from rl_lm.model.token_stats import batch_stats
 from rl_lm.objectives import episode_weights, estimate_bounds
-from rl_lm.optim.optimizers import BoundedOptimizer
-from rl_lm.optim.spreading import sharded_as
 from rl_lm.programs import Program, shared_if_built
 from rl_lm.training.run import Run
+from rl_lm.training.updates import abstract_heads, heads_update, model_update, new_heads
 from rl_lm.types import Batch, Episode, Objective, PyTree, Tally, TokenStats
 
 # Adam squares a gradient, and ISO first multiplies it by singular values. Neither may overflow.
@@ -33,14 +32,11 @@ _LARGEST_NORM = 1e12
 _Results: TypeAlias = tuple[Mapping[str, Tally], jax.Array | None]
 
 
-@jax.jit
-def all_finite(tree: PyTree) -> jax.Array:
-  """Returns whether no leaf holds NaN or an infinity."""
-  return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+_norm = jax.jit(optax.tree.norm)
 
 
 class Learner:
-  """Trains the run's policy, adding up the gradients of microbatches before each step.
+  """Trains one of the run's models, adding up the gradients of microbatches before each step.
 
   Args:
     run: Holds the weights and the optimizer's state, which each update replaces.
@@ -48,6 +44,7 @@ class Learner:
     optimizer: How.
     temperature: At which log-probs are taken.
     max_new_tokens: The length that the constant reductions divide by.
+    model: The name of the one to train. The objective's heads, if any, are trained with it.
   """
 
   def __init__(
@@ -57,13 +54,26 @@ class Learner:
     optimizer: optax.GradientTransformation,
     temperature: float = 1.0,
     max_new_tokens: int = 1,
+    model: str = "policy",
   ) -> None:
-    self.run, self.objective = run, objective
-    self._max_new_tokens, model = max_new_tokens, (run.decoder, run.mesh)
-    self._accumulate = shared_if_built(_Gradient, objective, *model, temperature).accumulate
-    update = shared_if_built(_Update, optimizer, *model)
-    self.abstract_state, self.init_state = update.abstract_state, update.init
-    self._zeros, self._norm, self._apply = update.zeros, update.norm, update.apply
+    self.run, self.objective, self.model = run, objective, model
+    self._max_new_tokens, where = max_new_tokens, (run.decoder, run.mesh)
+    self._accumulate = shared_if_built(_Gradient, objective, *where, temperature).accumulate
+    self.updates = {model: shared_if_built(model_update, optimizer, *where)}
+    if objective.heads:
+      self.updates["heads"] = shared_if_built(heads_update, objective, *where)
+    self.abstract_state = self.updates[model].abstract_state
+    self.init_state = self.updates[model].init
+
+  def start(self) -> None:
+    """Makes new heads, if the objective has any, and the optimizers' first states."""
+    run, heads = self.run, self.objective.heads
+    run.params.pop("heads", None)
+    run.optimizer_states.clear()
+    if heads:
+      run.params["heads"] = new_heads(heads, run.decoder, run.mesh, run.seed)
+    for name, update in self.updates.items():
+      run.optimizer_states[name] = update.init(lora.split(run.params[name])[0])
 
   def sampler_head(self) -> jax.Array | None:
     """Returns a copy of the output head, if the objective must rebuild the sampler's logits."""
@@ -84,6 +94,7 @@ class Learner:
     """Returns the minibatch's gradient, and each microbatch's metrics and share of the loss.
 
     The first also has the estimates of the error bounds, which are of the minibatch as a whole.
+    The heads' part of the gradient is under `heads`.
     """
     run = self.run
     lengths = np.array([episode.chosen.sum() for episode in episodes], int)
@@ -92,10 +103,11 @@ class Learner:
     needed = [i for i, episode in enumerate(episodes) if self._has_gradient(episode)]
     coefficients = {name: np.float32(value) for name, value in run.coefficients.items()}
     episodes = [episodes[i] for i in needed]
-    gradient, results, places = self._zeros(), [], []
-    for batch, place in pack(episodes, weights[needed], run.row_tokens, run.rows):
+    gradient = self._joined({name: update.zeros() for name, update in self.updates.items()})
+    params, together, results, places = self._joined(run.params), self.objective.together, [], []
+    for batch, place in pack(episodes, weights[needed], run.row_tokens, run.rows, together):
       gradient, result = self._accumulate(
-        gradient, run.params["policy"], shard_rows(run.mesh, batch), coefficients, sampler_head
+        gradient, params, shard_rows(run.mesh, batch), coefficients, sampler_head
       )
       results.append(result)
       places.append(place)
@@ -110,13 +122,15 @@ class Learner:
     """Takes one step, unless it is not finite: then no state changes."""
     run = self.run
     gradient, tallies = self.gradient(episodes, sampler_head)
-    norm = float(self._norm(gradient))
-    if applied := norm < _LARGEST_NORM:
-      trained, frozen = lora.split(run.params["policy"])
-      trained, run.optimizer_states["policy"], applied = self._apply(
-        trained, run.optimizer_states["policy"], gradient
-      )
-      run.params["policy"] = lora.join(trained, frozen)
+    norm = float(_norm(gradient))
+    applied, gradients = norm < _LARGEST_NORM, {"heads": gradient.pop("heads", None)}
+    for name, update in self.updates.items():
+      if applied:
+        trained, frozen = lora.split(run.params[name])
+        trained, run.optimizer_states[name], applied = update.apply(
+          trained, run.optimizer_states[name], gradients.get(name, gradient)
+        )
+        run.params[name] = lora.join(trained, frozen)
     if not applied:
       logging.warning(
         "Step %d: an update is not finite (gradient norm %g), so it was not applied.",
@@ -130,9 +144,11 @@ class Learner:
 
   def programs(self, batch: Batch) -> list[Program]:
     """Describes what an update runs, given a microbatch that is only described."""
-    params, state = self.run.abstract_params, self.abstract_state
-    trained, _ = lora.split(params)
-    gradient = jax.tree.map(copy.copy, trained)
+    weights = {name: update.abstract for name, update in self.updates.items()}
+    params = self._joined(weights | {self.model: self.run.abstract_params})
+    trained, _ = lora.split(self.run.abstract_params)
+    gradients = jax.tree.map(copy.copy, weights)
+    gradient, update = self._joined(gradients), self.updates[self.model]
     coefficients = {name: np.float32(x) for name, x in self.objective.coefficients.items()}
     head = self.abstract_sampler_head()
     held = {"gradient": gradient, "sampler's head": head}
@@ -144,8 +160,13 @@ class Learner:
         held,
         positions=batch.mask.size,
       ),
-      Program("update", self._apply, (trained, state, gradient), held),
+      Program(
+        "update", update.apply, (trained, update.abstract_state, gradients[self.model]), held
+      ),
     ]
+
+  def _joined(self, trees: Mapping[str, PyTree]) -> PyTree:
+    return trees[self.model] | ({"heads": trees["heads"]} if self.objective.heads else {})
 
   def _has_gradient(self, episode: Episode) -> bool:
     return self.objective.needs_zero_advantages or bool(episode.columns["advantage"].any())
@@ -159,7 +180,10 @@ class _Gradient:
   ) -> None:
     self._objective, self._temperature = objective, temperature
     self._batch_stats = functools.partial(batch_stats, decoder, attention_for(decoder, mesh))
-    weights = weight_shardings(mesh, lora.split(decoder.abstract_params())[0])
+    trained = lora.split(decoder.abstract_params())[0]
+    if objective.heads:
+      trained = trained | {"heads": abstract_heads(objective.heads, decoder, mesh)}
+    weights = weight_shardings(mesh, trained)
     self.accumulate = jax.jit(self._add_gradient, donate_argnums=0, out_shardings=(weights, None))
 
   def _add_gradient(
@@ -170,11 +194,13 @@ class _Gradient:
     coefficients: Mapping[str, jax.Array],
     sampler_head: jax.Array | None,
   ) -> tuple[PyTree, _Results]:
+    heads = self._objective.heads
     trained, frozen = lora.split(params)
+    trained = trained | ({"heads": params["heads"]} if heads else {})
 
     def loss_of(trained: PyTree) -> tuple[PyTree, _Results]:
       params = lora.join(trained, frozen)
-      stats, out = self._batch_stats(params, batch, self._temperature, sampler_head)
+      stats, out = self._batch_stats(params, batch, self._temperature, sampler_head, heads)
       loss, metrics = self._objective.loss(stats, batch, coefficients)
       # A share of the loss counts no sample: the minibatch as a whole counts one.
       metrics = {**metrics, "loss": Tally(loss, 0)}
@@ -187,37 +213,6 @@ class _Gradient:
       name: optax.tree.add(total[name], gradient[name]) for name in total if name != "layers"
     }
     return gradient | others, results
-
-
-class _Update:
-  """The optimizer's programs, likewise."""
-
-  def __init__(self, optimizer: optax.GradientTransformation, decoder: Decoder, mesh: Mesh) -> None:
-    abstract, _ = lora.split(abstract_weights(mesh, decoder.abstract_params()))
-    self.abstract_state = abstract_weights(mesh, jax.eval_shape(optimizer.init, abstract))
-    weights, state = jax.tree.map(lambda x: x.sharding, (abstract, self.abstract_state))
-    self._optimizer, self._shardings = optimizer, weights
-    self.init = jax.jit(self._init, out_shardings=state)
-    self.zeros = jax.jit(lambda: optax.tree.zeros_like(abstract), out_shardings=weights)
-    self.norm = jax.jit(optax.tree.norm)
-    self.apply = jax.jit(self._step, donate_argnums=(0, 1), out_shardings=(weights, state, None))
-
-  def _init(self, params: PyTree) -> PyTree:
-    with sharded_as(self._shardings):
-      return self._optimizer.init(params)
-
-  def _step(self, params: PyTree, state: PyTree, gradient: PyTree) -> tuple[PyTree, PyTree, PyTree]:
-    with sharded_as(self._shardings):
-      updates, new_state = self._optimizer.update(gradient, state, params)
-    new = optax.apply_updates(params, updates), new_state
-    if isinstance(self._optimizer, BoundedOptimizer):
-      return *new, True
-    # This holds the old state beside the new, so only an optimizer that we don't know pays for it.
-    # Its state may hold an infinity on purpose, as a best loss so far.
-    sound = [~jnp.isnan(x).any() for x in jax.tree.leaves(new_state)]
-    applied = jnp.stack([all_finite(new[0]), *sound]).all()
-    params, state = optax.tree.where(applied, new, (params, state))
-    return params, state, applied
 
 
 def _divergences(stats: TokenStats, batch: Batch) -> jax.Array | None:

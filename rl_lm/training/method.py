@@ -16,6 +16,7 @@ class Method:
   Attributes:
     stateful: Any others that the collector calls, and whose state must be saved.
     reward: The collector's. With it, a checkpoint need not wait for the scores of a later batch.
+    model: The name of the one that learns.
   """
 
   source: PromptSource
@@ -27,3 +28,4 @@ class Method:
   hooks: Sequence[Hook] = ()
   stateful: Sequence[object] = ()
   reward: Reward | None = None
+  model: str = "policy"

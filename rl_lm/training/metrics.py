@@ -21,11 +21,16 @@ def means(tallies: Iterable[Mapping[str, Tally]]) -> dict[str, float]:
 
 
 def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:
-  """Describes what weights of `version` train on. Failed rewards are counted, but enter no mean."""
+  """Describes what weights of `version` train on. Failed rewards are counted, but enter no mean.
+
+  Beside the policy's own episodes, others such as ARMOR's anchors enter none either.
+  """
   episodes = [episode for group in groups for episode in group]
-  tallies = [_tallies(episode) for episode in episodes]
-  tallies += [{"staleness": Tally(version - e.version, 1)} for e in episodes if not e.off_policy]
-  tallies += [{"flat_groups": Tally(is_flat(group), 1)} for group in groups]
+  own = [episode for episode in episodes if not episode.off_policy]
+  tallies = [_tallies(episode) for episode in own or episodes]
+  tallies += [{name: Tally(x, 1) for name, x in episode.metrics.items()} for episode in episodes]
+  tallies += [{"staleness": Tally(version - episode.version, 1)} for episode in own]
+  tallies += [{"flat_groups": Tally(_teaches_nothing(group), 1)} for group in groups if own]
   return {
     "reward": math.nan,  # Logged as null if every reward failed.
     **means(tallies),
@@ -41,8 +46,15 @@ def _tallies(episode: Episode) -> dict[str, Tally]:
     values |= {"reward": score.total, **{f"reward/{k}": v for k, v in score.parts.items()}}
   if score.outcome is not None:
     values |= {f"outcome/{outcome}": outcome == score.outcome for outcome in Outcome}
-  entropy = Tally(episode.columns["sampler_entropy"][episode.chosen].sum(), length)
-  return {"entropy": entropy, **{name: Tally(value, 1) for name, value in values.items()}}
+  tallies = {name: Tally(value, 1) for name, value in values.items()}
+  if "sampler_entropy" in episode.columns:
+    tallies["entropy"] = Tally(episode.columns["sampler_entropy"][episode.chosen].sum(), length)
+  return tallies
+
+
+def _teaches_nothing(group: Group) -> bool:
+  """Equal rewards still give an advantage against a critic, or against the rest of the batch."""
+  return is_flat(group) and not any(np.any(e.columns.get("advantage", 0)) for e in group)
 
 
 def sample_records(groups: Sequence[Group], shown: int) -> list[dict[str, Any]]:

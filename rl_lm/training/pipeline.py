@@ -62,7 +62,7 @@ class Pipeline:
     # One thread dispatches to a mesh, or the hosts could run its programs in different orders.
     self._sampling = Worker("sampling", threaded=ahead and run.samples_apart)
     self._scoring = Worker("scoring", threaded=ahead)
-    run.workers = [self._sampling, self._scoring]
+    run.workers, run.source = [self._sampling, self._scoring], self._method.source
     patience: float | None = 5
     try:
       yield
@@ -70,7 +70,7 @@ class Pipeline:
       if hosts.count() > 1:  # They could not all break off at one place.
         run.wait_for_workers()
     finally:
-      run.workers = []
+      run.workers, run.source = [], None
       for batch in range(run.step, run.step + self._staleness + 1):
         self._queue.fail(batch, CancelledError())
       self._sampling.stop(patience)

@@ -2,7 +2,8 @@
 
 import hashlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,9 +25,8 @@ from rl_lm.types import Advantage, Episode, Group
 
 def train_rl(run: Run, stage: Stage, method: Method, config: ConfigDict) -> None:
   """Takes the stage's remaining steps: sample, score, weigh, update."""
-  learner = Learner(
-    run, method.objective, method.optimizer, run.temperature, config.rollout.max_new_tokens
-  )
+  limit = config.rollout.max_new_tokens
+  learner = Learner(run, method.objective, method.optimizer, run.temperature, limit, method.model)
   seams = [method.source, method.collector, method.advantage, *method.annotators, *method.hooks]
   check_rewards = RewardFailures(config.reward.patience, stage.steps)
   pipeline = Pipeline(run, method, config.rollout, learner.sampler_head)
@@ -52,15 +52,19 @@ def train_rl(run: Run, stage: Stage, method: Method, config: ConfigDict) -> None
 
       metrics = rollout_metrics(groups, step - 1) | means(tallies)
       metrics |= {"sample_seconds": sample_seconds, "step_seconds": time.perf_counter() - started}
-      metrics |= {name: float(x) for name, x in iso_metrics(run.optimizer_states["policy"]).items()}
+      metrics |= {k: float(x) for k, x in iso_metrics(run.optimizer_states[method.model]).items()}
       for hook in method.hooks:
         metrics |= hook(run, metrics) or {}
       stage.log(metrics, sample_records(groups, config.log.groups))
 
 
 def _with_advantages(groups: Sequence[Group], advantage: Advantage) -> list[Group]:
+  def columns(result: Any) -> dict[str, np.ndarray]:
+    named = result if isinstance(result, Mapping) else {"advantage": result}
+    return {name: np.asarray(values, np.float32) for name, values in named.items()}
+
   return [
-    [e.with_columns(advantage=np.asarray(a, np.float32)) for e, a in zip(*pair, strict=True)]
+    [episode.with_columns(**columns(result)) for episode, result in zip(*pair, strict=True)]
     for pair in zip(groups, advantage(groups), strict=True)
   ]
 

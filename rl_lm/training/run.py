@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,14 +19,15 @@ from rl_lm.model.decoder import Decoder
 from rl_lm.model.fused_attention import attention_for
 from rl_lm.model.token_stats import batch_stats
 from rl_lm.model.tokenizer import Tokenizer
-from rl_lm.programs import shared
+from rl_lm.programs import shared, shared_if_built
 from rl_lm.rollout.scoring import score_groups
-from rl_lm.rollout.seams import Generator
+from rl_lm.rollout.seams import Generator, PromptSource, Stateful
+from rl_lm.rollout.seeds import Stream
 from rl_lm.rollout.workers import Worker
 from rl_lm.sampling import Completion, Request, Sampler, SamplingParams
 from rl_lm.sampling.sampler import cast_matrices
 from rl_lm.training.progress import progress_bar
-from rl_lm.types import Episode, Group, PyTree, Reward
+from rl_lm.types import Batch, Episode, Example, Group, Objective, PyTree, Reward
 
 
 class Run:
@@ -37,6 +38,7 @@ class Run:
     row_tokens: The token budget of a microbatch on each device.
     generator: What samples. It runs `sampler_decoder` on `sampler_mesh`.
     workers: Those that are sampling and scoring ahead.
+    source: The prompt source of the stage that is running.
   """
 
   def __init__(
@@ -66,6 +68,8 @@ class Run:
       self.sampler_decoder, self.sampler_mesh, lambda ids: tokenizer.decode(ids, True), max_rows
     )
     self.workers: list[Worker] = []
+    self.source: PromptSource | None = None
+    self._output_programs: dict[Objective, Any] = {}
     self.batch_stats = functools.partial(batch_stats, decoder, attention_for(decoder, mesh))
     self.logprob_program = shared(_logprob_program, decoder, mesh, temperature)
 
@@ -118,13 +122,43 @@ class Run:
 
   def logprobs(self, episodes: Sequence[Episode], model: str = "policy") -> list[np.ndarray]:
     """Returns each episode's log-probs at the training temperature, shape [T]; 0 if not chosen."""
+    params = self.params[model]
+    found = self._read(episodes, lambda batch: {"logprob": self.logprob_program(params, batch)})
+    return found.get("logprob", [])
+
+  def outputs(
+    self, episodes: Sequence[Episode], objective: Objective, model: str = "policy"
+  ) -> dict[str, list[np.ndarray]]:
+    """Likewise returns `logprob`, `entropy` and the outputs of the objective's heads, by name."""
+    params = self.params[model] | ({"heads": self.params["heads"]} if objective.heads else {})
+    return self._read(episodes, functools.partial(self.output_program(objective), params))
+
+  def output_program(self, objective: Objective) -> Any:
+    """Returns the jitted function of weights and a batch that `outputs` calls."""
+    if objective not in self._output_programs:
+      where = self.decoder, self.mesh, self.temperature
+      self._output_programs[objective] = shared_if_built(_output_program, objective, *where)
+    return self._output_programs[objective]
+
+  def more_examples(self, count: int, attempt: int) -> Sequence[Example]:
+    """Asks the prompt source again for this step, under a seed that is this attempt's own."""
+    if self.source is None:
+      raise UserError("Only a collector of the RL stage has a prompt source to refill from.")
+    view = copy.copy(self)
+    view.seed = int(np.random.default_rng((self.seed, Stream.REFILL, attempt)).integers(2**32))
+    return self.source.examples(count, view)
+
+  def _read(
+    self, episodes: Sequence[Episode], program: Callable[[Batch], Mapping[str, jax.Array]]
+  ) -> dict[str, list[np.ndarray]]:
     bare = [dataclasses.replace(episode, columns={}) for episode in episodes]
-    found: dict[int, np.ndarray] = {}
+    found: dict[str, list[Any]] = {}
     for batch, places in pack(bare, np.zeros(len(bare)), self.row_tokens, self.rows):
-      values = self.logprob_program(self.params[model], shard_rows(self.mesh, batch))
-      masked = np.where(batch.mask, hosts.fetch(values), 0)
-      found |= {index: masked[place] for index, place in places.items()}
-    return [found[index] for index in range(len(episodes))]
+      for name, values in hosts.fetch(program(shard_rows(self.mesh, batch))).items():
+        masked, column = np.where(batch.mask, values, 0), found.setdefault(name, [None] * len(bare))
+        for index, place in places.items():
+          column[index] = masked[place]
+    return found
 
 
 class RunAhead:
@@ -133,7 +167,7 @@ class RunAhead:
   def __init__(self, run: Run, step: int, score: Callable[..., list[Group]]) -> None:
     self.seed, self.tokenizer, self.coefficients = run.seed, run.tokenizer, dict(run.coefficients)
     self.step, self.version, self.score = step, run.step, score
-    self._run = run
+    self._run = run.at_step(step)
     # Apart, the learner goes on meanwhile, and overwrites its arrays.
     apart = run.samples_apart
     self.params, self.optimizer_states = ({}, {}) if apart else (run.params, run.optimizer_states)
@@ -156,6 +190,20 @@ class RunAhead:
     self._check_shares_devices()
     return self._run.logprobs(episodes, model)
 
+  def outputs(
+    self, episodes: Sequence[Episode], objective: Objective, model: str = "policy"
+  ) -> dict[str, list[np.ndarray]]:
+    self._check_shares_devices()
+    return self._run.outputs(episodes, objective, model)
+
+  def more_examples(self, count: int, attempt: int) -> Sequence[Example]:
+    if self._run.samples_apart and isinstance(self._run.source, Stateful):
+      raise UserError(
+        "A prompt source that keeps state cannot refill a batch from the sampler's own thread, as "
+        "its answer would depend on the clock. Set mesh.sampler.devices=0."
+      )
+    return self._run.more_examples(count, attempt)
+
   def _check_shares_devices(self) -> None:
     if self._run.samples_apart:
       raise UserError(
@@ -167,6 +215,16 @@ class RunAhead:
 def _logprob_program(decoder: Decoder, mesh: Mesh, temperature: float) -> Any:
   attention = attention_for(decoder, mesh)
   return jax.jit(lambda p, b: batch_stats(decoder, attention, p, b, temperature)[0].logprob)
+
+
+def _output_program(objective: Objective, decoder: Decoder, mesh: Mesh, temperature: float) -> Any:
+  attention = attention_for(decoder, mesh)
+
+  def outputs(params: PyTree, batch: Batch) -> dict[str, jax.Array]:
+    stats, _ = batch_stats(decoder, attention, params, batch, temperature, heads=objective.heads)
+    return {"logprob": stats.logprob, "entropy": stats.entropy, **(stats.heads or {})}
+
+  return jax.jit(outputs)
 
 
 def _in_order(

@@ -11,10 +11,10 @@ from rl_lm.checkpoints.store import Checkpoint
 from rl_lm.errors import RunError, UserError
 from rl_lm.model import lora
 from rl_lm.rollout.seams import Stateful
-from rl_lm.training.learner import Learner, all_finite
-from rl_lm.types import PyTree
-
-_OPTIMIZER = "policy.optimizer"
+from rl_lm.training.learner import Learner
+from rl_lm.training.run import Run
+from rl_lm.training.updates import abstract_heads, all_finite
+from rl_lm.types import Heads, PyTree, needs_reference
 
 
 class State:
@@ -23,30 +23,28 @@ class State:
   def __init__(self, learner: Learner, seams: Sequence[object]) -> None:
     self._learner, self.run = learner, learner.run
     self._stateful = [seam for seam in seams if isinstance(seam, Stateful)]
-    self._has_optimizer = bool(jax.tree.leaves(learner.abstract_state))  # Orbax refuses no leaves.
+    self._needs_reference = needs_reference(learner.objective, *seams)
+    self._optimizers = {name: update.abstract_state for name, update in learner.updates.items()}
 
   def start(self) -> None:
     """Sets up step 0 from the run's policy."""
     learner, run = self._learner, self.run
     run.step, run.coefficients = 0, dict(learner.objective.coefficients)
-    run.optimizer_states.clear()
-    trained, frozen = lora.split(run.params["policy"])
-    run.optimizer_states["policy"] = learner.init_state(trained)
-    if learner.objective.needs_reference:
-      run.params["reference"] = lora.join(jax.tree.map(jnp.copy, trained), frozen)
+    run.params.pop("reference", None)
+    learner.start()
+    if self._needs_reference:
+      run.params["reference"] = copy_of(run.params["policy"])
 
   def restore(self, checkpoint: Checkpoint) -> None:
     """Goes back to a checkpoint."""
-    run, record, state = self.run, checkpoint.record, self._learner.abstract_state
+    run, record = self.run, checkpoint.record
     if len(record["seams"]) != len(self._stateful):
       raise UserError("Resume with the same sources, collectors and hooks as the saved run had.")
-    run.params.clear()  # Frees their memory before the saved ones arrive.
-    run.optimizer_states.clear()
-    abstract = _stored(dict.fromkeys(record["models"], run.abstract_params))
-    trees = checkpoint.load(abstract | ({_OPTIMIZER: state} if self._has_optimizer else {}))
-    _, frozen = lora.split(trees["policy.params"])
-    run.params |= {name: lora.join(trees[f"{name}.params"], frozen) for name in record["models"]}
-    run.optimizer_states["policy"] = trees.get(_OPTIMIZER, state)
+    run.optimizer_states.clear()  # Frees their memory before the saved ones arrive.
+    load_models(run, checkpoint, self._learner.objective.heads)
+    trees = checkpoint.load(saved) if (saved := _stored_states(self._optimizers)) else {}
+    for name, state in self._optimizers.items():
+      run.optimizer_states[name] = trees.get(f"{name}.optimizer", state)
     run.step, run.coefficients = record["step"], dict(record["coefficients"])
     for seam, saved in zip(self._stateful, record["seams"], strict=True):
       seam.set_state(saved)
@@ -63,13 +61,36 @@ class State:
   def trees(self) -> dict[str, PyTree]:
     """Returns the arrays by name, unless saving them would push out a good checkpoint."""
     run = self.run
-    if not all_finite(run.params["policy"]):
+    if not all_finite([run.params[name] for name in self._optimizers]):
       raise RunError(
         f"The weights are not finite at step {run.step}, so they were not saved. The gradients "
         "were finite: check the optimizer, its learning rate and any hook that changes weights."
       )
-    trees = _stored(run.params)
-    return trees | ({_OPTIMIZER: run.optimizer_states["policy"]} if self._has_optimizer else {})
+    return _stored(run.params) | _stored_states(run.optimizer_states)
+
+
+def copy_of(params: PyTree) -> PyTree:
+  """Returns a model that no update of `params` changes. Frozen weights stay shared."""
+  trained, frozen = lora.split(params)
+  return lora.join(jax.tree.map(jnp.copy, trained), frozen)
+
+
+def load_models(run: Run, checkpoint: Checkpoint, heads: Heads | None) -> None:
+  """Replaces the run's models by the checkpoint's. Its heads are read only if `heads` is given."""
+  names = [name for name in checkpoint.record["models"] if name != "heads"]
+  abstract = dict.fromkeys(names, run.abstract_params)
+  if heads:
+    abstract["heads"] = abstract_heads(heads, run.decoder, run.mesh)
+  run.params.clear()
+  trees = checkpoint.load(_stored(abstract))
+  _, frozen = lora.split(trees["policy.params"])
+  for name in abstract:
+    run.params[name] = lora.join(trees[f"{name}.params"], frozen if name in names else {})
+
+
+def _stored_states(states: Mapping[str, PyTree]) -> dict[str, PyTree]:
+  """Orbax refuses a tree with no leaves."""
+  return {f"{name}.optimizer": state for name, state in states.items() if jax.tree.leaves(state)}
 
 
 def _stored(models: Mapping[str, PyTree]) -> dict[str, PyTree]:

@@ -10,7 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from rl_lm import mesh as meshes
-from rl_lm.commands import models, resolve
+from rl_lm.commands import models, names, resolve
 from rl_lm.data.packing import pack
 from rl_lm.model import lora
 from rl_lm.model.architecture import Architecture
@@ -20,9 +20,16 @@ from rl_lm.objectives import supervised_objective
 from rl_lm.programs import Program
 from rl_lm.sampling import Request, Sampler, SamplingParams
 from rl_lm.sampling.sampler import cast_matrices
+from rl_lm.training.built_ins import (
+  OldOutputs,
+  needed_annotators,
+  old_logprobs,
+  reference_logprobs,
+  sampler_as_old,
+)
 from rl_lm.training.learner import Learner
 from rl_lm.training.run import Run
-from rl_lm.types import Batch, Episode, Example, PyTree
+from rl_lm.types import Batch, Episode, Example, PyTree, needs_reference
 
 # Enough to fill any decode batch.
 _EVALUATION_PROMPTS = 4096
@@ -56,6 +63,8 @@ def _rl(config: ConfigDict, run: Run) -> Iterator[Program]:
   objective = resolve.objective_of(config)
   optimizer = resolve.optimizer_of("optimizer", config.optimizer, config.rl.steps * updates)
   learner = Learner(run, objective, optimizer, rollout.temperature, rollout.max_new_tokens)
+  advantage = names.seam(config, "advantage.name", config.advantage.name)
+  wrappers = [names.find("rollout.collector", name) for name in names.listed(rollout.collector)]
   trained, _ = lora.split(run.abstract_params)
   yield Program(
     "start the optimizer", learner.init_state, (trained,), {"policy": run.abstract_params}
@@ -63,10 +72,12 @@ def _rl(config: ConfigDict, run: Run) -> Iterator[Program]:
 
   # Each batch in flight keeps the head that sampled it. The gradient reads the oldest.
   heads = [learner.abstract_sampler_head() for _ in range(rollout.max_staleness)]
+  own = learner.updates.get("heads")
   state = {
     "policy": run.abstract_params,
     "optimizer state": learner.abstract_state,
-    "reference": _another(trained) if objective.needs_reference else None,
+    "reference": _another(trained) if needs_reference(objective, advantage, *wrappers) else None,
+    "objective's heads": own and (own.abstract, own.abstract_state),
     "heads of the batches ahead": heads,
   }
   given, beside = run.abstract_params, state
@@ -80,18 +91,22 @@ def _rl(config: ConfigDict, run: Run) -> Iterator[Program]:
     for program in _sampling(config, run, given, objective.needs_sampler_distribution)
   )
 
-  columns = dict.fromkeys(["sampler_logprob", "sampler_entropy"], np.zeros((), np.float32))
-  if objective.needs_reference:
-    columns["reference_logprob"] = np.zeros((), np.float32)
-  if objective.needs_old and (updates > 1 or rollout.max_staleness):
-    columns["old_logprob"] = np.zeros((), np.float32)
-  if objective.needs_reference or ("old_logprob" in columns and not rollout.max_staleness):
-    arguments = run.abstract_params, _microbatch(config, run, {})
-    held = {"sampler's head": learner.abstract_sampler_head()}
-    yield _beside(
-      state,
-      Program("log-probs", run.logprob_program, arguments, held, positions=arguments[1].mask.size),
-    )
+  annotators, batch = needed_annotators(config, objective, advantage), _microbatch(config, run, {})
+  held, passes = {"sampler's head": learner.abstract_sampler_head()}, []
+  named = ["sampler_logprob", "sampler_entropy"]
+  if sampler_as_old in annotators or old_logprobs in annotators:
+    named.append("old_logprob")
+  if reference_logprobs in annotators:
+    named.append("reference_logprob")
+  if old_logprobs in annotators or reference_logprobs in annotators:
+    passes.append(("log-probs", run.logprob_program, run.abstract_params))
+  if own and OldOutputs(objective) in annotators:
+    named += ["old_logprob", "old_entropy", "old_value", "value_target"]
+    params = run.abstract_params | {"heads": own.abstract}
+    passes.append(("values", run.output_program(objective), params))
+  for name, function, params in passes:
+    yield _beside(state, Program(name, function, (params, batch), held, positions=batch.mask.size))
+  columns = dict.fromkeys(named, np.zeros((), np.float32))
   if objective.needs_sampler_distribution:
     columns["sampler_hidden"] = np.zeros(run.decoder.arch.width, run.sampler_decoder.dtype)
   for program in learner.programs(_microbatch(config, run, columns)):

@@ -1,0 +1,102 @@
+"""From a config, and the seams that were given in Python, to the method that the loop runs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from absl import logging
+from ml_collections import ConfigDict
+
+from rl_lm.checkpoints.workdir import Workdir
+from rl_lm.commands import models, names, resolve
+from rl_lm.errors import UserError
+from rl_lm.objectives import ADVANTAGES
+from rl_lm.rollout.collector import GroupCollector
+from rl_lm.rollout.prompts import PromptEncoder
+from rl_lm.rollout.seams import Annotator, Collector, Hook
+from rl_lm.training.built_ins import needed_annotators
+from rl_lm.training.health import WarnIfNotLearning
+from rl_lm.training.method import Method
+from rl_lm.types import Example
+
+
+class Seams(NamedTuple):
+  """What `train` was given in Python. Its arguments describe each."""
+
+  reward: Any = None
+  advantage: Any = None
+  objective: Any = None
+  optimizer: Any = None
+  source: Any = None
+  environment: Any = None
+  collector: Any = None
+  generator: Any = None
+  annotators: Sequence[Annotator] = ()
+  hooks: Sequence[Hook] = ()
+
+  @property
+  def replacing_keys(self) -> list[str]:
+    """The names of those that take the place of a config key."""
+    return [name for name, seam in zip(self._fields[:-2], self, strict=False) if seam is not None]
+
+
+class MethodParts:
+  """A method's names, resolved before any data or model is read, so that mistakes show at once."""
+
+  def __init__(self, config: ConfigDict, workdir: Workdir, given: Seams | None = None) -> None:
+    self._config, rollout, rl, given = config, config.rollout, config.rl, given or Seams()
+
+    def seam(key: str, name: str) -> Any:
+      return names.seam(config, key, name, workdir)
+
+    self.reward = resolve.reward_of(config, given.reward, workdir)
+    self.environment = given.environment or seam("rollout.environment", rollout.environment)
+    self._advantage = given.advantage or seam("advantage.name", config.advantage.name)
+    self._objective = resolve.objective_of(config, given.objective)
+    self._optimizer = given.optimizer or resolve.optimizer_of(
+      "optimizer", config.optimizer, rl.steps * rl.minibatches * rl.epochs
+    )
+    self._source = given.source or names.maker(config, "rollout.source", rollout.source, workdir)
+    self._wrappers = (
+      [given.collector]
+      if given.collector
+      else resolve.wrappers_of(config, "rollout.collector", workdir)
+    )
+    self._annotators = [*(seam("rl.annotators", n) for n in rl.annotators), *given.annotators]
+    self._hooks = [*(seam("rl.hooks", name) for name in rl.hooks), *given.hooks]
+    if self._advantage is None:
+      raise UserError("advantage.name is empty. Name one, such as grpo.")
+    if getattr(self._advantage, "needs_values", False) and not self._objective.heads:
+      raise UserError(
+        f"advantage.name={config.advantage.name} reads the values of a critic. Set "
+        "objective.critic=value_head."
+      )
+
+  def build(
+    self, examples: Sequence[Example], encode: PromptEncoder, hooks: Sequence[Hook] = ()
+  ) -> Method:
+    """Returns the method that trains on `examples`, with `hooks` before its own."""
+    config, objective = self._config, self._objective
+    size = config.rollout.group_size
+    if size == 1 and self._advantage in ADVANTAGES.values() and not self._wrappers:
+      logging.warning("With rollout.group_size=1 every advantage is 0, so rewards teach nothing.")
+    sampling = dataclasses.replace(
+      models.training_sampling(config, encode.tokenizer),
+      keep_hidden=objective.needs_sampler_distribution,
+    )
+    layers: list[Collector] = [
+      GroupCollector(encode, sampling, size, self.reward, self.environment)
+    ]
+    for wrap in self._wrappers:
+      layers.append(wrap(layers[-1]))
+    return Method(
+      self._source(examples),
+      layers[-1],
+      self._advantage,
+      objective,
+      self._optimizer,
+      [*needed_annotators(config, objective, self._advantage), *self._annotators],
+      [WarnIfNotLearning(config), *hooks, *self._hooks],
+      stateful=[self.environment, *self.reward.functions, *layers[:-1]],
+      reward=self.reward,
+    )

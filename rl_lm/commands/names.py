@@ -1,0 +1,162 @@
+"""Finds the seam that a config key names, and gives it its options.
+
+A seam's options are its keyword arguments, and lie in the config's section of the same name.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from rl_lm.checkpoints.workdir import Workdir
+from rl_lm.config import options_of
+from rl_lm.errors import UserError, suggest
+from rl_lm.programs import build_once
+from rl_lm.rewards.weighted import OUTCOME_REWARDS
+from rl_lm.user_code import resolve
+
+# By config key and name, under `rl_lm.`. Each is imported only if a config names it.
+BUILT_IN: Mapping[str, Mapping[str, str]] = {
+  "recipe": {
+    "rlvr": "recipes.rlvr:rlvr",
+    "train_reward_model": "recipes.rlhf:train_reward_model",
+    "rlhf": "recipes.rlhf:rlhf",
+    "rlaif": "recipes.rlaif:rlaif",
+    "outer_prefix": "recipes.outer_prefix:outer_prefix",
+  },
+  "rollout.source": {"uniform": "rollout.sources:UniformSource"},
+  "rollout.collector": {
+    "resample_flat": "rollout.wrappers:resample_flat",
+    "dynamic_sampling": "rollout.wrappers:dynamic_sampling",
+    "anchors": "recipes.armor:Anchors",
+    "pairs": "rollout.pairs:pairs",
+    "logged": "rollout.logged:logged",
+  },
+  "eval.collector": {
+    "best_of_n": "rollout.best_of_n:best_of_n",
+    "compare_pairs": "rollout.pairs:compare_pairs",
+    "value_guided": "recipes.ilql:value_guided",
+  },
+  "reward.name": {
+    "none": "rewards.simple:none",
+    "overlong": "rewards.simple:overlong",
+    "random": "recipes.clip_entropy:RandomReward",
+    "judge": "rewards.judged:JudgeReward",
+    "reward_model": "rewards.reward_model:RewardModel",
+  },
+  "advantage.name": {
+    "grpo": "objectives.advantages:grpo_advantage",
+    "dr_grpo": "objectives.advantages:dr_grpo_advantage",
+    "rloo": "objectives.advantages:rloo_advantage",
+    "gae": "objectives.token_advantages:Gae",
+    "reinforce_pp": "objectives.token_advantages:ReinforcePlusPlus",
+    "token_rewards": "objectives.token_advantages:TokenRewards",
+    "rejection": "objectives.rejection:rejection",
+  },
+  "objective.name": {
+    "policy": "objectives.policy:policy_objective",
+    "dpo": "objectives.preferences:dpo_objective",
+    "ipo": "objectives.preferences:ipo_objective",
+    "bradley_terry": "objectives.preferences:bradley_terry_objective",
+    "ilql": "recipes.ilql:ilql_objective",
+  },
+  "objective.ratio": {
+    "token": "objectives.ratios:token_ratio",
+    "gspo": "objectives.ratios:gspo_ratio",
+    "trajectory": "objectives.ratios:trajectory_ratio",
+    "mixed_ratio": "recipes.armor:MixedRatio",
+  },
+  "objective.surrogate": {
+    "clip": "objectives.surrogates:clipped_surrogate",
+    "dual_clip": "objectives.surrogates:dual_clip_surrogate",
+    "cispo": "objectives.surrogates:cispo_surrogate",
+    "capped": "objectives.surrogates:capped_surrogate",
+    "reinforce": "objectives.surrogates:reinforce_surrogate",
+  },
+  "objective.correction": {"truncated_importance": "objectives.corrections:truncated_importance"},
+  "objective.critic": {"value_head": "objectives.critic:value_head"},
+  "rl.hooks": {
+    "reset_reference": "recipes.armor:ResetReference",
+    "target_entropy": "recipes.clip_entropy:TargetEntropy",
+  },
+}
+
+
+def listed(text: str) -> list[str]:
+  """Returns the names in a value that has commas between them."""
+  return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def find(key: str, name: str) -> Callable[..., Any]:
+  """Returns the built-in, or the user's function or class, that config key `key` names."""
+  known = BUILT_IN.get(key, {})
+  others = [*known, *(OUTCOME_REWARDS if key == "reward.name" else ())]
+  return resolve(key, f"rl_lm.{known[name]}" if name in known else name, {}, others)
+
+
+def maker(config: ConfigDict, key: str, name: str, workdir: Workdir | None = None) -> Any:
+  """Returns what makes a seam from other things, as a wrapper does from a collector.
+
+  If it has a keyword `config` or `workdir`, it is given the run's.
+  """
+  found = find(key, name)
+  wanted = inspect.signature(found).parameters
+  context = {k: v for k, v in dict(config=config, workdir=workdir).items() if k in wanted}
+  return functools.partial(built, key, found, **_options(config, name, found), **context)
+
+
+def seam(config: ConfigDict, key: str, name: str, workdir: Workdir | None = None) -> Any:
+  """Returns the seam itself, or None for an empty name.
+
+  A class, or a function that takes only keywords, is called once to make it.
+  """
+  if not name:
+    return None
+  found = find(key, name)
+  options, parameters = _options(config, name, found), inspect.signature(found).parameters
+  if not inspect.isclass(found) and any(p.kind != p.KEYWORD_ONLY for p in parameters.values()):
+    return functools.partial(found, **options) if options else found
+  if key.startswith("objective.") and name in BUILT_IN[key] and "config" not in parameters:
+    return built(key, build_once, found, **options)  # Equal runs then share their programs.
+  try:
+    return maker(config, key, name, workdir)()
+  except TypeError as error:
+    raise UserError(
+      f"{key}: {name} is created with its section's options alone, but: {error}"
+    ) from error
+
+
+def built(key: str, build: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+  """The pure packages know nothing of configs, so their complaints get the key here."""
+  try:
+    return build(*arguments, **options)
+  except UserError:
+    raise
+  except ValueError as error:
+    raise UserError(f"{key}: {error}") from error
+
+
+def _options(config: ConfigDict, name: str, found: Callable[..., Any]) -> dict[str, Any]:
+  """Returns the section's values, once they are known to be keywords of the right kinds."""
+  section, parameters = name.rpartition(":")[2], inspect.signature(found).parameters
+  options = options_of(config, section)
+  known = {
+    option: p.default
+    for option, p in parameters.items()
+    if option not in ("config", "workdir") and (p.kind == p.KEYWORD_ONLY or p.default != p.empty)
+  }
+  if inspect.isclass(found) or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    known = dict.fromkeys(options if takes_any else options.keys() & parameters.keys()) | known
+  for option, value in options.items():
+    if option not in known:
+      hint = suggest(option, known) if known else "It takes none."
+      raise UserError(f"{section} has no option {option!r}. {hint}")
+    kinds = {bool: (bool,), int: (int,), float: (int, float), str: (str,)}.get(type(known[option]))
+    if kinds and type(value) not in kinds:
+      raise UserError(
+        f"{section}.{option} is {value!r}, but must be a value such as {known[option]!r}."
+      )
+  return options
