@@ -22,9 +22,7 @@ def get_config(variant: str = "") -> ConfigDict:
 
   config.rollout.update(prompts_per_step=256, group_size=12, max_rows=512)
   config.rollout.update(max_prompt_tokens=1024, max_new_tokens=8192)
-  # DAPO drops a group whose rewards are all equal, and refills the batch with new prompts. This is
-  # the nearest here: it samples the same prompt again, up to three times.
-  config.rollout.collector = "resample_flat"
+  config.rollout.collector = "dynamic_sampling"
 
   config.rl.update(steps=210, microbatch_tokens=10_240)
   config.objective.update(clip_low=0.2, clip_high=0.28, reduction="token_mean", kl_coefficient=1e-3)

@@ -1,4 +1,4 @@
-"""Three tasks and a small base model, which the merging studies share.
+"""Three tasks and a small base model, which several studies share.
 
 A prompt such as `3817c=` has four digits and one of its task's four letters, which stands for a
 number from 0 to 3. Two tasks rotate the digits that far, and the other adds it to the first digit.

@@ -1,0 +1,115 @@
+"""Seams by name, with options from their own sections, and the methods that are built of them."""
+
+import dataclasses
+import json
+
+import pytest
+
+import rl_lm
+from rl_lm import command_line
+from rl_lm.commands import names, resolve
+from rl_lm.config import SEAM_KEYS, changed
+from rl_lm.errors import UserError
+from rl_lm.main import main
+from rl_lm.types import Objective
+from tests.commands.conftest import read_lines
+from tests.helpers import episode
+
+HERE = "tests.commands.test_names"
+
+
+@dataclasses.dataclass
+class Counter:
+  """A hook with an option."""
+
+  by: int = 1
+
+  def __call__(self, run, metrics):
+    return {"count": run.step * self.by}
+
+
+def scaled(*, scale=1.0):
+  """Makes an objective with a coefficient."""
+  return Objective(lambda stats, batch, coefficients: (0.0, {}), coefficients={"scale": scale})
+
+
+def offset(episodes, by=0.0):
+  return [by] * len(episodes)
+
+
+def parsed(*flags):
+  return command_line.parse(["--config=grpo", "--workdir=unused", *flags], "").config
+
+
+@pytest.mark.parametrize("key", names.BUILT_IN)
+def test_every_built_in_name_exists(key):
+  assert key in SEAM_KEYS
+  assert all(callable(names.find(key, name)) for name in names.BUILT_IN[key])
+
+
+def test_a_named_seams_options_can_be_set_by_flag_or_in_python():
+  keys = {"rl.hooks": (f"{HERE}:Counter",), "Counter.by": 3}
+  flags = [f"--config.{key}={value}" for key, value in keys.items()]
+  for config in (parsed(*flags), changed(rl_lm.load_config("grpo"), keys)):
+    assert names.seam(config, "rl.hooks", config.rl.hooks[0]) == Counter(3)
+
+
+def test_functions_get_their_options_and_may_make_the_seam():
+  config = parsed(
+    *(f"--config.objective.name={HERE}:scaled", "--config.scaled.scale=0.5"),
+    *(f"--config.reward.name=2*{HERE}:offset, overlong", "--config.offset.by=3"),
+    *("--config.overlong.buffer=4", "--config.rollout.max_new_tokens=20"),
+  )
+  assert resolve.objective_of(config).coefficients == {"scale": 0.5}
+  scores = resolve.reward_of(config)([episode([1], [1] * n) for n in (16, 18, 20)])
+  assert [score.total for score in scores] == [6, 5.5, 5]
+
+
+@pytest.mark.parametrize(
+  ("flags", "message"),
+  [
+    ("grpo gae.discount=0.9", "no key gae.discount"),
+    ("grpo math.discount=0.9", "no key math.discount"),
+    ("ppo gae.discont=0.9", "gae has no option 'discont'. Did you mean 'discount'?"),
+    ("ppo gae.discount=2", "advantage.name: discount must be from 0 to 1"),
+    ("grpo advantage.name=gae", "Set objective.critic=value_head"),
+    ("ppo advantage.name=grpo", "would ignore objective.critic"),
+    ("grpo advantage.name=gaee", "Did you mean 'gae'?"),
+    ("grpo objective.surrogate=cispo cispo.cap=big", "cispo.cap is 'big', but must be a value"),
+    ("dapo overlong.buffer=1000", "buffer must be from 1 to max_new_tokens"),
+    ("dapo dynamic_sampling.rounds=0", "rounds must be at least 1"),
+    (f"dapo objective.name={HERE}:scaled", "Only objective.name=policy reads objective.surrogate"),
+  ],
+)
+def test_a_mistake_is_named_and_nothing_is_written(flags, message, tmp_path, capsys):
+  name, *keys = flags.split()
+  flags = [f"--config={name}:tiny", f"--workdir={tmp_path}", *(f"--config.{key}" for key in keys)]
+  assert main(flags) == 2
+  assert message in " ".join(capsys.readouterr().err.split())
+  assert not (tmp_path / "config.json").exists()
+
+
+def test_a_critic_a_reference_and_refills_resume_exactly_under_staleness(config, tmp_path):
+  keys = {
+    "advantage.name": "gae",
+    "gae.kl_coefficient": 0.1,
+    "objective.critic": "value_head",
+    "value_head.learning_rate": 0.01,
+    "rollout": {"collector": "dynamic_sampling", "max_staleness": 1, "group_size": 2},
+    "rl.steps": 4,
+  }
+  config = changed(config, keys)
+  rl_lm.train(config, tmp_path / "whole")
+  rl_lm.train(changed(config, {"rl.steps": 2}), tmp_path / "parts")
+  rl_lm.train(rl_lm.load_config(write(config, tmp_path)), tmp_path / "parts")
+  lines = read_lines(tmp_path / "whole/metrics.jsonl")
+  assert lines == read_lines(tmp_path / "parts/metrics.jsonl")
+  assert lines[0]["value"] == 0 < lines[-1]["value"]
+  assert max(line["sampling/rounds"] for line in lines) > 1
+  with pytest.raises(UserError, match=r"gae\.kl_coefficient was 0\.1 and is now 0\.2"):
+    rl_lm.train(changed(config, {"gae.kl_coefficient": 0.2}), tmp_path / "parts")
+
+
+def write(config, folder):
+  (path := folder / "config.json").write_text(json.dumps(config.to_dict()))
+  return path
