@@ -1,26 +1,29 @@
 """The policy-gradient objective: ratio x surrogate x mask x reduction + regularisers."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 
 import chex
 import jax
 import jax.numpy as jnp
 
 from rl_lm.objectives._names import check_name
+from rl_lm.objectives.corrections import Correction
 from rl_lm.objectives.kl import KL_ESTIMATORS
-from rl_lm.objectives.ratios import Ratio, token_ratio
+from rl_lm.objectives.ratios import Ratio, token_ratio, weight_moments
 from rl_lm.objectives.reductions import REDUCTIONS
-from rl_lm.objectives.segments import episode_mean, last_tokens, tally, weighted_total
-from rl_lm.objectives.surrogates import Surrogate, clipped_surrogate, clipped_tokens
+from rl_lm.objectives.segments import episode_mean, episode_sum, last_tokens, tally, weighted_total
+from rl_lm.objectives.surrogates import Surrogate, clipped_surrogate
 from rl_lm.objectives.trust_regions import TrustRegion, sampler_log_ratio
 from rl_lm.types import Array, Batch, Objective, Tally, TokenStats, needs_reference
+
+_WIDTH = 0.2
 
 
 def policy_objective(
   *,
-  clip_low: float = 0.2,
-  clip_high: float = 0.2,
+  clip_low: float = _WIDTH,
+  clip_high: float = _WIDTH,
   ratio_to: str = "old",
   reduction: str = "token_mean",
   kl_coefficient: float = 0.0,
@@ -29,7 +32,7 @@ def policy_objective(
   trust_region: TrustRegion | None = None,
   ratio: Ratio = token_ratio,
   surrogate: Surrogate = clipped_surrogate,
-  correction: Callable[[jax.Array, Batch], jax.Array] | None = None,
+  correction: Correction | None = None,
   axis_name: Hashable | None = None,
 ) -> Objective:
   """Returns sum(weight * (surrogate + kl * KL - entropy * H)) over the accepted tokens.
@@ -46,7 +49,7 @@ def policy_objective(
     trust_region: Drops whole episodes from all three terms. The other weights stay as they are.
     ratio: Makes the ratio from the log-probs.
     surrogate: Makes the token loss from the ratio.
-    correction: Makes a weight for each token's surrogate from the behaviour log-probs.
+    correction: Makes a weight for each token's surrogate from the old log-probs.
     axis_name: A `pmap` or `shard_map` axis to sum the loss and the metrics over.
 
   Returns:
@@ -56,6 +59,17 @@ def policy_objective(
   check_name("reduction", reduction, REDUCTIONS)
   check_name("kl_estimator", kl_estimator, KL_ESTIMATORS)
   initial = _coefficients(clip_low, clip_high, kl_coefficient, entropy_coefficient)
+  if correction and ratio_to == "sampler":
+    raise ValueError(
+      "With ratio_to=sampler the ratio already covers the gap to the sampler, so a correction "
+      "would count it twice. Set ratio_to=old, or unset the correction."
+    )
+  if not getattr(surrogate, "reads_widths", True) and {clip_low, clip_high} - {_WIDTH, math.inf}:
+    raise ValueError(
+      f"This surrogate would ignore clip_low={clip_low} and clip_high={clip_high}. Leave both at "
+      f"{_WIDTH}. Its own bounds, if it has any, are options such as cispo.cap and capped.cap."
+    )
+  limits = getattr(surrogate, "limits", lambda *_: {})
 
   def loss(
     stats: TokenStats, batch: Batch, coefficients: Mapping[str, jax.Array]
@@ -76,10 +90,15 @@ def policy_objective(
     widths = coefficients["clip_low"], coefficients["clip_high"]
     losses = surrogate(ratios, advantage, logprob, *widths)
     if correction:
-      losses *= correction(behaviour, batch)
-    low, high = clipped_tokens(ratios, advantage, *widths)
-    metrics["clip_low_fraction"] = tally(low, batch.mask)
-    metrics["clip_high_fraction"] = tally(high, batch.mask)
+      weights, own = correction(behaviour, batch)
+      losses, metrics = losses * weights, {**metrics, **own}
+    limited = limits(ratios, advantage, *widths)
+    if getattr(ratio, "per_episode", False):
+      losses, episodes = _counted_once(losses, batch), last_tokens(batch)
+      metrics |= {name: tally(episode_mean(x, batch), episodes) for name, x in limited.items()}
+      metrics |= weight_moments("ratio", ratios, episodes)
+    else:
+      metrics |= {name: tally(x, batch.mask) for name, x in limited.items()}
 
     if "kl" in initial:
       # Whichever ratio the surrogate uses, only the token's own makes this estimate unbiased.
@@ -123,6 +142,12 @@ def _behaviour_logprob(stats: TokenStats, batch: Batch, ratio_to: str) -> Array:
   if ratio_to == "sampler":
     return batch.columns["sampler_logprob"]
   return batch.columns.get("old_logprob", jax.lax.stop_gradient(stats.logprob))
+
+
+def _counted_once(losses: jax.Array, batch: Batch) -> jax.Array:
+  """Every token holds its episode's whole term, but already only its own part of the gradient."""
+  value = jax.lax.stop_gradient(losses)
+  return value / jnp.maximum(episode_sum(batch.mask, batch), 1) + (losses - value)
 
 
 def _mismatch_metrics(

@@ -35,7 +35,7 @@ def pack(episodes, reduction="token_mean", shape=SHAPE, filler=np.nan, limit=5):
 
   stats = TokenStats(*(fields.pop(name, None) for name in TokenStats._fields))
   zeros = np.zeros(shape, np.int32)
-  columns = {name: values for name, values in fields.items() if name.endswith("_logprob")}
+  columns = {name: values for name, values in fields.items() if name not in Batch._fields}
   layout = Layout(ids, zeros, zeros)
   return stats, Batch(zeros, zeros, layout, mask, fields["weight"], fields["advantage"], columns)
 

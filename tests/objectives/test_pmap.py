@@ -25,8 +25,8 @@ POLICIES = {
   "ppo": {},
   "to_sampler": dict(ratio_to="sampler", entropy_coefficient=0.1),
   "gspo": dict(ratio=o.gspo_ratio),
-  "cispo": dict(surrogate=o.cispo_surrogate(1.2)),
-  "dual_clip": dict(surrogate=o.dual_clip_surrogate(1.3)),
+  "cispo": dict(surrogate=o.cispo_surrogate(cap=1.2)),
+  "dual_clip": dict(surrogate=o.dual_clip_surrogate(cap=1.3)),
   **{name: dict(kl_coefficient=0.1, kl_estimator=name) for name in o.KL_ESTIMATORS},
   **{name: dict(trust_region=o.trust_region(name, **LIMITS[name])) for name in o.CRITERIA},
 }
