@@ -9,7 +9,7 @@ import collections
 import contextlib
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -29,14 +29,31 @@ _PROMPTLY_MS = 10_000
 _rounds: collections.Counter[str] = collections.Counter()
 
 
+class _Thread(threading.local):
+  alone = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+  """Within the block this thread acts as the only host, for work on its own devices."""
+  outer, _thread.alone = _thread.alone, True
+  try:
+    yield
+  finally:
+    _thread.alone = outer
+
+
 def count() -> int:
   """Returns how many hosts there are."""
-  return distributed.global_state.num_processes
+  return 1 if _thread.alone else distributed.global_state.num_processes
 
 
 def index() -> int:
   """Returns this host's number, from 0."""
-  return distributed.global_state.process_id
+  return 0 if _thread.alone else distributed.global_state.process_id
 
 
 def is_first() -> bool:
@@ -107,7 +124,7 @@ def all_arrive(place: str) -> bool:
 
 def check_stop() -> None:
   """Raises on every host if any has been asked to stop. All do so at the same call."""
-  if signals.needs_agreement():
+  if signals.needs_agreement() and not _thread.alone:  # Alone, it must not stop ahead of the rest.
     signals.agree(max(gather(signals.pending())))
   signals.check()
 

@@ -227,6 +227,8 @@ class Objective:
     needs_reference: Whether it reads `reference_logprob`.
     needs_sampler_distribution: Whether it reads `sampler_kl` or `sampler_tv`.
     needs_zero_advantages: Whether an episode whose advantages are all 0 has any gradient.
+    corrects_sampler: Whether it weighs tokens by old over sampler. Then `old_logprob` is the
+      learner's own even on stale batches, and the column `off_policy` is 1 in such episodes.
     heads: What computes `TokenStats.heads`.
     together: How many consecutive episodes lie side by side in one row, as a pair's 2 must.
   """
@@ -238,6 +240,7 @@ class Objective:
   needs_reference: bool = False
   needs_sampler_distribution: bool = False
   needs_zero_advantages: bool = True
+  corrects_sampler: bool = False
   heads: Heads | None = None
   together: int = 1
 

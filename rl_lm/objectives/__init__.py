@@ -10,7 +10,6 @@ from rl_lm.objectives.ratios import (
   bounded_exp,
   gspo_ratio,
   token_ratio,
-  truncated_importance_weights,
 )
 from rl_lm.objectives.reductions import REDUCTIONS, episode_weights
 from rl_lm.objectives.returns import discounted_returns, gae, reinforce_plus_plus, whiten
@@ -65,7 +64,6 @@ __all__ = [
   "supervised_objective",
   "tally",
   "token_ratio",
-  "truncated_importance_weights",
   "trust_region",
   "weighted_k3",
   "weighted_total",

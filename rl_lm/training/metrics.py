@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rl_lm.objectives.ratios import effective_shares
 from rl_lm.rollout.wrappers import is_flat
 from rl_lm.types import Episode, Group, Outcome, Tally
 
@@ -17,7 +18,8 @@ def means(tallies: Iterable[Mapping[str, Tally]]) -> dict[str, float]:
   for metrics in tallies:
     for name, tally in metrics.items():
       sums[name] += tally
-  return {name: float(total / count) for name, (total, count) in sorted(sums.items()) if count}
+  pooled = {name: float(total / count) for name, (total, count) in sorted(sums.items()) if count}
+  return pooled | effective_shares(pooled)
 
 
 def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:

@@ -94,6 +94,8 @@ def _rl(config: ConfigDict, run: Run) -> Iterator[Program]:
   annotators, batch = needed_annotators(config, objective, advantage), _microbatch(config, run, {})
   held, passes = {"sampler's head": learner.abstract_sampler_head()}, []
   named = ["sampler_logprob", "sampler_entropy"]
+  if objective.corrects_sampler:
+    named.append("off_policy")
   if sampler_as_old in annotators or old_logprobs in annotators:
     named.append("old_logprob")
   if reference_logprobs in annotators:
