@@ -86,6 +86,7 @@ class Episode:
     columns: Per-token values, each of shape [T, ...]. The sampler writes `sampler_logprob`,
       `sampler_entropy` and, on request, `sampler_hidden`; annotators add more.
     metrics: Numbers from its collector. Each is logged as its mean over the episodes that have it.
+    seed: That of its request to the sampler, which no other response of the run shares.
   """
 
   example: Example
@@ -100,6 +101,7 @@ class Episode:
   score: Score = Score(None, error="not scored")
   columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
   metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+  seed: tuple[int, ...] = ()
 
   def with_columns(self, **columns: np.ndarray) -> "Episode":
     """Returns a copy that also has these per-token columns."""

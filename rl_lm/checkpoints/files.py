@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -69,8 +70,10 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def as_json(value: Any) -> bytes:
-  """Returns the contents of a JSON file."""
-  return (json.dumps(value, indent=2) + "\n").encode()
+  """Returns the contents of a JSON file. JSON has no infinity, but its readers take 1e999 so."""
+  # The line of a string ends in a quote, so no text is touched.
+  text = re.sub(r"(?m)(?<=[ -])Infinity(?=,?$)", "1e999", json.dumps(value, indent=2))
+  return (text + "\n").encode()
 
 
 @by_first

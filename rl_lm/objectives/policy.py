@@ -75,10 +75,12 @@ def policy_objective(
     stats: TokenStats, batch: Batch, coefficients: Mapping[str, jax.Array]
   ) -> tuple[jax.Array, Mapping[str, Tally]]:
     chex.assert_equal_shape([stats.logprob, batch.mask, batch.weight, batch.advantage])
-    accepted = trust_region.accept(stats, batch) & batch.mask if trust_region else None
-    metrics = _mismatch_metrics(stats, batch, accepted)
+    # What the sampler did not draw has no gap to it, to measure or to mask by.
+    drawn = batch._replace(mask=batch.mask & (batch.columns.get("off_policy", 0) == 0))
+    accepted = trust_region.accept(stats, drawn) & drawn.mask if trust_region else None
+    metrics = _mismatch_metrics(stats, drawn, accepted)
     if accepted is not None:
-      batch = batch._replace(mask=accepted)
+      batch = batch._replace(mask=accepted | (batch.mask & ~drawn.mask))
 
     def clean(values: Array) -> jax.Array:
       # Masking only the result is too late, as the backward pass multiplies 0 by NaN.

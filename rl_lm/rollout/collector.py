@@ -89,6 +89,7 @@ class GroupCollector:
       truncated=done.truncated,
       version=run.version,
       columns=columns,
+      seed=request.seed,
     )
 
   def _text(self, tokens: Sequence[int], tokenizer: Tokenizer) -> str:

@@ -1,11 +1,12 @@
 """Collectors that wrap another."""
 
+import collections
 import statistics
 from collections.abc import Sequence
 
 from rl_lm.errors import UserError
 from rl_lm.rollout.seams import Collector, Handle
-from rl_lm.types import Example, Group, Outcome
+from rl_lm.types import Episode, Example, Group, Outcome
 
 
 def is_flat(group: Group) -> bool:
@@ -42,22 +43,25 @@ def dynamic_sampling(collect: Collector, *, rounds: int = 10) -> Collector:
   """Keeps only mixed groups, and refills the batch with new prompts (DAPO, arXiv 2503.14476).
 
   Args:
-    collect: May drop groups of its own accord, which are then refilled too.
+    collect: May drop groups of its own accord, which are then refilled too. If it has a method
+      `keeps(group)`, that decides in place of `is_mixed`.
     rounds: The most batches of prompts to sample. After them the step takes the groups that it
       has. If there are none, it takes the last round's, so that the logs show what went wrong.
   """
   if rounds < 1:
     raise ValueError(f"rounds must be at least 1, but is {rounds}.")
+  keeps = getattr(collect, "keeps", is_mixed)
 
   def collect_until_full(examples: Sequence[Example], run: Handle) -> list[Group]:
     size, attempt, seen = len(examples), 1, list(collect(examples, run))
-    while len(kept := [group for group in seen if is_mixed(group)]) < size and attempt < rounds:
+    while len(kept := [group for group in seen if keeps(group)]) < size and attempt < rounds:
       seen += collect(run.more_examples(size, attempt), run)
       attempt += 1
     if not seen:
       raise UserError(f"The collector kept no group in {rounds} rounds of {size} prompts.")
-    own = [episode for group in seen for episode in group if not episode.off_policy]
-    metrics = {
+    episodes = [episode for group in seen for episode in group]
+    own = [episode for episode in episodes if not episode.off_policy]
+    metrics = _pooled(episodes) | {
       "sampling/rounds": attempt,
       "sampling/keep_rate": len(kept) / (attempt * size),
       "sampling/filled": min(len(kept) / size, 1),
@@ -68,3 +72,12 @@ def dynamic_sampling(collect: Collector, *, rounds: int = 10) -> Collector:
     return [[e.with_metrics(metrics) for e in group] for group in kept[:size] or seen[-size:]]
 
   return collect_until_full
+
+
+def _pooled(episodes: Sequence[Episode]) -> dict[str, float]:
+  """Averages the inner collector's metrics, so that the groups that were dropped count too."""
+  values = collections.defaultdict(list)
+  for episode in episodes:
+    for name, value in episode.metrics.items():
+      values[name].append(value)
+  return {name: statistics.fmean(found) for name, found in values.items()}

@@ -81,5 +81,6 @@ def sample_record(episode: Episode) -> dict[str, Any]:
     "reward": score.total,
     "parts": dict(score.parts),
     "outcome": score.outcome,
+    **({"off_policy": True} if episode.off_policy else {}),
     **({"error": score.error} if score.error else {}),
   }

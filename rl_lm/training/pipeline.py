@@ -24,7 +24,7 @@ from rl_lm.rollout.workers import Worker
 from rl_lm.training.failures import mostly_failed
 from rl_lm.training.method import Method
 from rl_lm.training.run import Run, RunAhead
-from rl_lm.types import Group, PyTree
+from rl_lm.types import Group, PyTree, needs_reference
 
 _EPISODES, _HEADS = "in_flight.msgpack", "in_flight.heads"
 
@@ -54,6 +54,7 @@ class Pipeline:
     self._queue = ExperienceQueue()
     self._flights: dict[int, _Flight] = {}
     self._keeps_state = any(isinstance(s, Stateful) for s in (method.collector, *method.stateful))
+    self._models = ["policy", *["reference"] * needs_reference(method.collector, *method.stateful)]
 
   @contextlib.contextmanager
   def running(self) -> Iterator[None]:
@@ -124,7 +125,7 @@ class Pipeline:
     run = self._run
     examples = self._method.source.examples(self._prompts, run.at_step(batch))
     score = functools.partial(score_in_background, self._queue, self._scoring, batch)
-    handle = RunAhead(run, batch, score) if self._staleness else run
+    handle = RunAhead(run, batch, score, self._models) if self._staleness else run
     groups = self._submit(batch, lambda: self._method.collector(examples, handle))
     self._flights[batch] = _Flight(groups, self._sampler_head())
 

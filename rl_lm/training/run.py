@@ -162,16 +162,21 @@ class Run:
 
 
 class RunAhead:
-  """The `Handle` of a collector that samples batch `step` with the run's present weights."""
+  """The `Handle` of a collector that samples batch `step` with the run's present weights.
 
-  def __init__(self, run: Run, step: int, score: Callable[..., list[Group]]) -> None:
+  A sampler on devices of its own is handed only the named `models`.
+  """
+
+  def __init__(
+    self, run: Run, step: int, score: Callable[..., list[Group]], models: Sequence[str]
+  ) -> None:
     self.seed, self.tokenizer, self.coefficients = run.seed, run.tokenizer, dict(run.coefficients)
     self.step, self.version, self.score = step, run.step, score
     self._run = run.at_step(step)
     # Apart, the learner goes on meanwhile, and overwrites its arrays.
     apart = run.samples_apart
     self.params, self.optimizer_states = ({}, {}) if apart else (run.params, run.optimizer_states)
-    self._published = {name: run.publish(name) for name in (["policy"] if apart else run.params)}
+    self._published = {name: run.publish(name) for name in (models if apart else run.params)}
 
   def generate(
     self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"
@@ -181,7 +186,7 @@ class RunAhead:
   def stream(
     self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"
   ) -> Iterator[Completion]:
-    if model != "policy":
+    if model not in self._published:
       self._check_shares_devices()
     params = self._published[model]()
     return _in_order(self._run.generator.stream(params, requests, sampling), requests)
@@ -208,7 +213,7 @@ class RunAhead:
     if self._run.samples_apart:
       raise UserError(
         "A collector that works ahead on the sampler's own devices can only sample from the "
-        "policy. Set mesh.sampler.devices=0 or rollout.max_staleness=0."
+        "policy and the reference. Set mesh.sampler.devices=0 or rollout.max_staleness=0."
       )
 
 
