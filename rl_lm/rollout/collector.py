@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 from rl_lm import hosts
+from rl_lm.errors import UserError
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.rollout.seams import Environment, Handle
 from rl_lm.rollout.seeds import Stream
@@ -15,7 +16,8 @@ from rl_lm.types import Episode, Example, Group, Reward
 class GroupCollector:
   """Samples `group_size` episodes of each example. With no environment, each is one turn.
 
-  A wrapper that needs other samples makes its own with `dataclasses.replace`.
+  A wrapper that needs other samples makes its own with `dataclasses.replace`. An example's prefix
+  joins the episodes' context, so the group shares it and nothing is trained on it.
   """
 
   encode: Callable[[Example], tuple[int, ...]]
@@ -39,17 +41,25 @@ class GroupCollector:
     first = self._seen[1] if self._seen[0] == run.step else 0
     self._seen = run.step, first + len(examples)
     requests = [
-      Request(
-        prompt,
-        seed=(run.seed, self.stream, run.step, first + place, sample),
-        reply=self._conversation(examples[place], run.tokenizer),
-      )
-      for place, prompt in enumerate(map(self.encode, examples))
-      for sample in range(self.group_size)
+      request
+      for place, example in enumerate(examples, first)
+      for request in self._requests(example, (run.seed, self.stream, run.step, place), run)
     ]
     results = zip(requests, run.stream(requests, self.sampling, self.model), strict=True)
     groups = self._groups(examples, results, run)
     return list(groups) if self.reward is None else run.score(self.reward, groups, len(examples))
+
+  def _requests(self, example: Example, seed: tuple[int, ...], run: Handle) -> Iterator[Request]:
+    prefix = run.tokenizer.encode(example.prefix) if example.prefix else ()
+    if len(prefix) >= self.sampling.max_new_tokens:
+      raise UserError(
+        f"{example.id}: its prefix of {len(prefix)} tokens leaves no room within "
+        f"rollout.max_new_tokens ({self.sampling.max_new_tokens}). Shorten it, or raise the limit."
+      )
+    context = self.encode(example) + prefix
+    for sample in range(self.group_size):
+      reply = self._conversation(example, prefix, run.tokenizer)
+      yield Request(context, (*seed, sample), reply=reply, spent=len(prefix))
 
   def _groups(
     self, examples: Sequence[Example], results: Iterator[tuple[Request, Completion]], run: Handle
@@ -60,14 +70,14 @@ class GroupCollector:
     next(results, None)  # Lets the sampler free its memory.
 
   def _conversation(
-    self, example: Example, tokenizer: Tokenizer
+    self, example: Example, prefix: Sequence[int], tokenizer: Tokenizer
   ) -> Callable[[Sequence[int]], Sequence[int] | None] | None:
     if (environment := self.environment) is None:
       return None
     turns: list[str] = []
 
     def reply(tokens: Sequence[int]) -> Sequence[int] | None:
-      turns.append(self._text(tokens, tokenizer))
+      turns.append(self._text(tokens if turns else [*prefix, *tokens], tokenizer))
       # On one host, since it may have side effects, and may not answer twice alike.
       observation = hosts.on_first(lambda: environment(example, tuple(turns)))
       return None if observation is None else tokenizer.encode(observation)
@@ -78,14 +88,16 @@ class GroupCollector:
     columns = {"sampler_logprob": done.logprobs, "sampler_entropy": done.entropies}
     if done.hidden is not None:
       columns["sampler_hidden"] = done.hidden
-    last_turn = done.tokens[done.chosen & (done.turns == done.turns[-1])]
+    last_turn = done.tokens[done.chosen & (done.turns == done.turns[-1])].tolist()
+    if request.spent and not done.turns[-1]:
+      last_turn = [*request.prompt[-request.spent :], *last_turn]
     return Episode(
       example,
       request.prompt,
       done.tokens,
       done.chosen,
       done.turns,
-      text=self._text(last_turn.tolist(), run.tokenizer),
+      text=self._text(last_turn, run.tokenizer),
       truncated=done.truncated,
       version=run.version,
       columns=columns,

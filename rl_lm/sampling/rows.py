@@ -24,12 +24,15 @@ class Request:
     forced: Tokens that the response must begin with.
     reply: Given each finished turn's tokens, returns tokens to append before the row goes on
       with its cache, or None to end it.
+    spent: How many of the prompt's last tokens begin the response, and so count against
+      `max_new_tokens`. Unlike forced ones they are shared, and not part of the completion.
   """
 
   prompt: tuple[int, ...]
   seed: tuple[int, ...]
   forced: tuple[int, ...] = ()
   reply: Callable[[Sequence[int]], Sequence[int] | None] | None = None
+  spent: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Row:
     self.tokens: list[int] = []
     self.done = False
     self._sampling = sampling
-    limit = sampling.max_new_tokens
+    self._limit = limit = sampling.max_new_tokens - request.spent
     self._uniforms = np.random.default_rng(request.seed).random((limit, 2), np.float32)
     self._forced = np.full(limit, NO_ID, np.int32)
     self._turns = np.zeros(limit, np.int32)
@@ -92,7 +95,7 @@ class Row:
       if self._forced[len(self.tokens) - 1] == NO_ID and self._ends_turn(decode):
         self._end_turn()
         break
-      if len(self.tokens) == self._sampling.max_new_tokens:
+      if len(self.tokens) == self._limit:
         self.done = self._truncated = True
         break
     taken = len(self.tokens) - before
@@ -124,7 +127,7 @@ class Row:
     reply = self.request.reply and self.request.reply(self.tokens[self._turn_start :])
     if reply is None:
       self.done = True
-    elif len(self.tokens) + len(reply) >= self._sampling.max_new_tokens:
+    elif len(self.tokens) + len(reply) >= self._limit:
       self.done = self._truncated = True
     else:
       self._force(reply)

@@ -1,9 +1,12 @@
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import pytest
 
+from rl_lm.data.packing import pack
+from rl_lm.errors import UserError
 from rl_lm.model.tokenizer import byte_tokenizer
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.prompts import PromptEncoder
@@ -68,6 +71,36 @@ def test_observations_are_neither_trained_nor_graded():
   assert run.tokenizer.decode(first.tokens) == "up; (ok) down;"
   assert run.tokenizer.decode(first.tokens[first.chosen]) == "up;down;"
   assert first.text == "down;"
+
+
+def test_a_prefix_is_shared_context_that_is_graded_and_uses_up_the_limit():
+  run = uniform_policy()
+  prefixed, plain = collector()([dataclasses.replace(EXAMPLE, prefix="So, "), EXAMPLE], run)
+  assert [len(e.tokens) for e in (*prefixed, *plain)] == [4, 4, 4, 8, 8, 8]
+  for e in prefixed:
+    assert run.tokenizer.decode(e.context) == "Say something.So, "
+    assert e.text == "So, " + run.tokenizer.decode(e.tokens) and e.truncated
+  ((batch, _),) = pack(prefixed, [1.0] * 3, 128)
+  assert batch.weight.sum() == batch.mask.sum() == 12
+  assert (batch.inputs == run.tokenizer.encode(",")[0])[batch.layout.episode < 0].sum() == 1
+  with pytest.raises(UserError, match="prefix of 8 tokens leaves no room"):
+    collector()([dataclasses.replace(EXAMPLE, prefix="12345678")], run)
+
+
+def test_a_prefix_begins_the_first_turn_only():
+  run, seen = uniform_policy(), []
+
+  def only_stop(logits, previous, position):
+    return jnp.where(jnp.arange(257) == run.tokenizer.encode(";")[0], 0 * logits, -jnp.inf)
+
+  def environment(example, turns):
+    seen.append(turns)
+    return "ok" if len(turns) == 1 else None
+
+  sampling = SamplingParams(17, stop_strings=(";",), processors=(only_stop,))
+  collect = collector(sampling, environment=environment, stream=Stream.EVALUATION)
+  ((first, *_),) = collect([dataclasses.replace(EXAMPLE, prefix="up")], run)
+  assert seen[-1] == ("up;", ";") and first.text == ";"
 
 
 def test_resampling_retries_only_flat_groups_and_stops_at_its_limit():
