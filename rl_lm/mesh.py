@@ -24,6 +24,7 @@ AXES = (*ROWS, "tensor")
 _MATRIX_AXES: dict[str, tuple[Axes, Axes]] = {
   "embed": ("tensor", "fsdp"),
   "lm_head": ("tensor", "fsdp"),
+  "qkv_proj": ("fsdp", "tensor"),
   "q_proj": ("fsdp", "tensor"),
   "k_proj": ("fsdp", "tensor"),
   "v_proj": ("fsdp", "tensor"),

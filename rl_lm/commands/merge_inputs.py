@@ -159,7 +159,7 @@ def _check_values(model: str, stored: Mapping[str, Stored], shapes: Shapes, bar:
     values = values.astype(np.float32, copy=False)
     if not np.isfinite(values).all():
       raise UserError(f"{name} of {model} holds NaN or infinity. Use a sound copy of the model.")
-    if name == weights.EMBEDDING and weights.HEAD not in shapes:
+    if name in weights.EMBEDDINGS and weights.HEAD not in shapes:
       weights.check_tied(model, stored, (), values)
     bar.update()
   return digest.hexdigest()

@@ -12,8 +12,10 @@ NO_WINDOW = 2**30
 
 ATTENTION_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_GPT2_PROJECTIONS = ("qkv_proj", "o_proj", "up_proj", "down_proj")
 
 _CLASSES = {
+  "gpt2": "GPT2LMHeadModel",
   "llama": "LlamaForCausalLM",
   "mistral": "MistralForCausalLM",
   "qwen2": "Qwen2ForCausalLM",
@@ -26,6 +28,13 @@ _SIZES = (
 )
 _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "sliding_window")
 _MOST_LAYERS, _MOST_EXPERTS, _WIDEST_HEAD = 4096, 4096, 2**16
+# The values that the decoder computes, by key. The first is the default.
+_GPT2_SETTINGS = {
+  "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
+  "scale_attn_weights": (True,),
+  "scale_attn_by_inverse_layer_idx": (False,),
+  "add_cross_attention": (False,),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +47,8 @@ class Architecture:
     experts: How many MLPs each layer's router chooses from, or 0 for a dense model.
     active_experts: How many it chooses for a token.
     norm_routing: Whether their weights are scaled to add up to 1.
+    gpt2: Whether it has GPT-2's parts: learned positions, LayerNorm, one projection for queries,
+      keys and values, and GELU with no gate.
   """
 
   vocab_size: int
@@ -59,11 +70,14 @@ class Architecture:
   experts: int = 0
   active_experts: int = 0
   norm_routing: bool = False
+  gpt2: bool = False
   lora: Lora = dataclasses.field(default_factory=Lora)
 
   @property
   def projections(self) -> tuple[str, ...]:
     """The products in a layer that every token goes through."""
+    if self.gpt2:
+      return _GPT2_PROJECTIONS
     return ATTENTION_PROJECTIONS + (() if self.experts else MLP_PROJECTIONS)
 
 
@@ -71,6 +85,8 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
   """Reads a parsed `config.json`, refusing anything that the decoder would compute wrongly."""
   try:
     family = _supported_family(config)
+    if family == "gpt2":
+      return _gpt2(config)
     _check_sizes(config)
     arch = _architecture(config, family)
     return _with_experts(arch, config) if family == "qwen3_moe" else arch
@@ -123,6 +139,29 @@ def _architecture(config: Mapping[str, Any], family: str) -> Architecture:
     output_bias=attention_bias,
     mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
   )
+
+
+def _gpt2(config: Mapping[str, Any]) -> Architecture:
+  for key, known in _GPT2_SETTINGS.items():
+    if config.get(key, known[0]) not in known:
+      raise UserError(f"The model's {key} is {config[key]!r}; only {known[0]} is supported.")
+  width, heads = _size(config, "n_embd"), _size(config, "n_head")
+  if width % heads:
+    raise ValueError(f"n_head ({heads}) does not divide n_embd ({width})")
+  as_llama = {
+    "vocab_size": _size(config, "vocab_size"),
+    "hidden_size": width,
+    "intermediate_size": _size(config, "n_inner") if config.get("n_inner") else 4 * width,
+    "num_hidden_layers": _size(config, "n_layer", _MOST_LAYERS),
+    "num_attention_heads": heads,
+    "max_position_embeddings": _size(config, "n_positions"),
+    "rms_norm_eps": config.get("layer_norm_epsilon", 1e-5),
+    "tie_word_embeddings": config.get("tie_word_embeddings", True),
+    "attention_bias": True,
+    "mlp_bias": True,
+  }
+  arch = _architecture(as_llama, "llama")
+  return dataclasses.replace(arch, gpt2=True, rope=Rope((0.0,) * (arch.head_dim // 2)))
 
 
 def _with_experts(arch: Architecture, config: Mapping[str, Any]) -> Architecture:

@@ -42,8 +42,15 @@ class _Adapted(nn.Module):
     return (base + bias + times(scale * times(x, a), b)).astype(self.dtype)
 
 
+def make_norm(arch: Architecture, dtype: Any, name: str) -> nn.Module:
+  """Returns the architecture's kind of normalization."""
+  if arch.gpt2:
+    return nn.LayerNorm(arch.norm_eps, dtype, use_fast_variance=False, name=name)
+  return nn.RMSNorm(arch.norm_eps, dtype, name=name)
+
+
 class Block(nn.Module):
-  """Attention, then a gated MLP or experts. Submodules are named as in Hugging Face checkpoints."""
+  """Attention, then an MLP or experts. Submodules are named as in Llama's checkpoints."""
 
   arch: Architecture
   dtype: Any
@@ -52,7 +59,7 @@ class Block(nn.Module):
   def __call__(self, x: jax.Array, attend: Callable[..., Any]) -> tuple[jax.Array, PyTree]:
     """Takes tokens [N, width]. `attend` maps q, k and v [N, heads, d] to (output, cache)."""
     arch = self.arch
-    norm = functools.partial(nn.RMSNorm, epsilon=arch.norm_eps, dtype=self.dtype)
+    norm = functools.partial(make_norm, arch, self.dtype)
     copies = self.variables.get("unstacked")
     products = Unstacked(copies, self.variables.get("params"), self.get_variable("layer", "number"))
 
@@ -70,9 +77,12 @@ class Block(nn.Module):
       return dense(name, h, heads * arch.head_dim, arch.qkv_bias).reshape(len(h), heads, -1)
 
     h = norm(name="input_layernorm")(x)
-    q = split_heads("q_proj", h, arch.heads)
-    k = split_heads("k_proj", h, arch.kv_heads)
-    v = split_heads("v_proj", h, arch.kv_heads)
+    if arch.gpt2:
+      q, k, v = jnp.split(split_heads("qkv_proj", h, 3 * arch.heads), 3, axis=1)
+    else:
+      q = split_heads("q_proj", h, arch.heads)
+      k = split_heads("k_proj", h, arch.kv_heads)
+      v = split_heads("v_proj", h, arch.kv_heads)
     if arch.qk_norm:
       q, k = norm(name="q_norm")(q), norm(name="k_norm")(k)
     h, cache = attend(q, k, v)
@@ -82,6 +92,10 @@ class Block(nn.Module):
     if arch.experts:
       weights, chosen = Router(arch, self.dtype, name="router")(h)
       return x + Experts(arch, self.dtype, name="experts")(h, weights, chosen), cache
-    gate = dense("gate_proj", h, arch.mlp_width, arch.mlp_bias)
-    up = dense("up_proj", h, arch.mlp_width, arch.mlp_bias)
-    return x + dense("down_proj", nn.silu(gate) * up, arch.width, arch.mlp_bias), cache
+    if arch.gpt2:
+      h = nn.gelu(dense("up_proj", h, arch.mlp_width, arch.mlp_bias))
+    else:
+      gate = dense("gate_proj", h, arch.mlp_width, arch.mlp_bias)
+      up = dense("up_proj", h, arch.mlp_width, arch.mlp_bias)
+      h = nn.silu(gate) * up
+    return x + dense("down_proj", h, arch.width, arch.mlp_bias), cache

@@ -93,7 +93,7 @@ class ModelCard:
     self.tokenizer.backend.save_pretrained(folder)
     if self.lora.rank:
       (folder / "adapter").mkdir(exist_ok=True)
-      adapter = json.dumps(peft_config(self.lora, self.base), indent=2)
+      adapter = json.dumps(peft_config(self.lora, self.base, self.arch.gpt2), indent=2)
       (folder / "adapter" / "adapter_config.json").write_text(adapter)
 
 

@@ -1,4 +1,4 @@
-"""The transformer: Llama, Mistral, Qwen2 and Qwen3 in one module.
+"""The transformer: Llama, Mistral, Qwen2, Qwen3 and GPT-2 in one module.
 
 Layers are stacked and scanned, so compile time does not grow with depth. The caller supplies the
 attention, which is all that differs between training, prefill and decoding. On a mesh, which it
@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from rl_lm import mesh as meshes
 from rl_lm.model import lora
 from rl_lm.model.architecture import Architecture
-from rl_lm.model.block import Block
+from rl_lm.model.block import Block, make_norm
 from rl_lm.model.products import KEPT
 from rl_lm.model.rope import rotate
 from rl_lm.programs import shared
@@ -83,6 +83,10 @@ class Decoder(nn.Module):
     table = functools.partial(nn.Embed, arch.vocab_size, arch.width)
     x = _look_up(table(name="embed").embedding, inputs) if inputs.ndim == 2 else inputs
     x = x.reshape(-1, arch.width).astype(self.dtype)
+    if arch.gpt2:
+      learned = nn.Embed(arch.context_length, arch.width, name="position_embed").embedding
+      # Padding may lie past the context, and a NaN there would spread.
+      x += jnp.take(learned, positions.reshape(-1), axis=0, mode="clip").astype(self.dtype)
     if self.is_initializing():
       if not arch.tied_head:
         table(name="lm_head")(inputs)
@@ -118,7 +122,7 @@ class Decoder(nn.Module):
     layers = Layer(jnp.arange(arch.layers), jnp.array(arch.windows))
     x = meshes.constrain(mesh, x, rows, kept)
     out, _ = jax.lax.scan(step, Forward(x, cache, stacked), layers)
-    hidden = nn.RMSNorm(arch.norm_eps, dtype=self.dtype, name="norm")(out.hidden)
+    hidden = make_norm(arch, self.dtype, "norm")(out.hidden)
     hidden = meshes.constrain(mesh, hidden, rows)
     return out._replace(hidden=hidden.reshape(*positions.shape, arch.width))
 

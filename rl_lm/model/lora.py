@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rl_lm.errors import UserError, suggest
+from rl_lm.model.tensor_names import GPT2_MODULES
 from rl_lm.types import PyTree
 
 ADAPTERS = ("lora_a", "lora_b")
@@ -49,9 +50,9 @@ def initial_a(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
   return jax.random.uniform(key, shape, jnp.float32, -1, 1) * shape[0] ** -0.5
 
 
-def peft_config(lora: Lora, base: str | None) -> dict[str, Any]:
+def peft_config(lora: Lora, base: str | None, gpt2: bool = False) -> dict[str, Any]:
   """Returns the `adapter_config.json` of adapters on the model `base`."""
-  return {
+  config = {
     "peft_type": "LORA",
     "task_type": "CAUSAL_LM",
     "base_model_name_or_path": base,
@@ -62,6 +63,9 @@ def peft_config(lora: Lora, base: str | None) -> dict[str, Any]:
     "bias": "none",
     "inference_mode": True,
   }
+  if gpt2:
+    config |= {"target_modules": [GPT2_MODULES[t] for t in lora.targets], "fan_in_fan_out": True}
+  return config
 
 
 def split(params: PyTree) -> tuple[PyTree, PyTree]:

@@ -1,4 +1,7 @@
-"""A model's safetensors files, read a slice at a time and written a tensor at a time."""
+"""A model's safetensors files, read a slice at a time and written a tensor at a time.
+
+To callers every projection is [out, in], although GPT-2's files hold theirs transposed.
+"""
 
 import json
 import math
@@ -21,6 +24,7 @@ _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _CODES = {"float32": "F32", "bfloat16": "BF16"}
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+_TRANSPOSED = re.compile(r"(transformer\.)?h\.\d+\.\w+\.c_\w+\.weight")
 
 
 class Stored(NamedTuple):
@@ -46,6 +50,8 @@ class Stored(NamedTuple):
       rows = slice(self.first_row + spans[0].start, self.first_row + spans[0].stop)
       index = [slice(self.expert, self.expert + 1), rows, *index[1:]]
     with _open(self.file) as file:  # Left open, its mapped pages would count as our memory.
+      if _TRANSPOSED.fullmatch(self.name):
+        return np.ascontiguousarray(file.get_slice(self.name)[tuple(index[::-1])].T)
       return file.get_slice(self.name)[tuple(index)].reshape([len(span) for span in spans])
 
 
@@ -61,7 +67,10 @@ def read_headers(name: str | Path) -> dict[str, Stored]:
     with _open(path) as file:
       for tensor in file.keys():  # noqa: SIM118 (it is not a dict)
         header = file.get_slice(tensor)
-        stored |= _by_expert(Stored(path, tensor, tuple(header.get_shape()), header.get_dtype()))
+        shape = _turned(tensor, tuple(header.get_shape()))
+        stored |= _by_expert(Stored(path, tensor, shape, header.get_dtype()))
+  if "wte.weight" in stored:  # OpenAI's own GPT-2 files name the trunk's tensors from within it.
+    return {f"transformer.{tensor}": found for tensor, found in stored.items()}
   return stored
 
 
@@ -97,14 +106,21 @@ def write_file(path: Path, shapes: Shapes, dtype: Any, tensors: Iterator[np.ndar
   entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
   for name, shape in shapes.items():
     offsets = end, (end := end + math.prod(shape) * dtype.itemsize)
-    entries[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": offsets}
+    stored = _turned(name, shape)
+    entries[name] = {"dtype": _CODES[dtype.name], "shape": stored, "data_offsets": offsets}
   header = json.dumps(entries, separators=(",", ":")).encode()
   header += b" " * (-len(header) % 8)
   path.parent.mkdir(parents=True, exist_ok=True)
   with path.open("wb") as file:
     file.write(len(header).to_bytes(8, "little") + header)
-    for _ in shapes:
-      file.write(np.ascontiguousarray(next(tensors), dtype).reshape(-1).view(np.uint8).data)
+    for name in shapes:
+      turn = np.transpose if _TRANSPOSED.fullmatch(name) else np.asarray
+      file.write(np.ascontiguousarray(turn(next(tensors)), dtype).reshape(-1).view(np.uint8).data)
+
+
+def _turned(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+  """From a file's shape to the callers', or back."""
+  return shape[::-1] if _TRANSPOSED.fullmatch(name) else shape
 
 
 def _by_expert(stored: Stored) -> dict[str, Stored]:

@@ -14,7 +14,12 @@ import jax.numpy as jnp
 from rl_lm.model.products import project_few
 from rl_lm.types import PyTree
 
-_JOINED = (("q_proj", "k_proj", "v_proj"), ("o_proj",), ("gate_proj", "up_proj"), ("down_proj",))
+_SAME_INPUT = (
+  ("qkv_proj", "q_proj", "k_proj", "v_proj"),
+  ("o_proj",),
+  ("gate_proj", "up_proj"),
+  ("down_proj",),
+)
 
 
 def with_unstacked_kernels(params: PyTree) -> PyTree:
@@ -23,10 +28,15 @@ def with_unstacked_kernels(params: PyTree) -> PyTree:
   Adapters are not merged in, as bfloat16 would lose them.
   """
   layers, apart = params["layers"], {}
-  for names in (names for names in _JOINED if names[0] in layers):
+  for names in _joined(layers):
     stacks = [layers[name]["kernel"] for name in names]
     apart[names[0]] = [_transposed(stacks, number) for number in range(len(stacks[0]))]
   return {**params, "unstacked": apart}
+
+
+def _joined(layers: PyTree) -> list[list[str]]:
+  """Returns the projections that the model has, by their input."""
+  return [own for names in _SAME_INPUT if (own := [name for name in names if name in layers])]
 
 
 @jax.jit
@@ -45,7 +55,7 @@ class Unstacked:
   def __call__(self, name: str, x: jax.Array) -> jax.Array:
     """Returns `x` times a projection's kernel. Those joined to it must be given the same `x`."""
     if name not in self._products:
-      names = next(names for names in _JOINED if name in names)
+      names = next(names for names in _joined(self._params) if name in names)
       branches = [functools.partial(project_few, matrix) for matrix in self._copies[names[0]]]
       ends = itertools.accumulate(self._params[n]["kernel"].shape[1] for n in names[:-1])
       parts = jnp.split(jax.lax.switch(self._number, branches, x), list(ends), axis=1)

@@ -15,15 +15,15 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from rl_lm import hosts
 from rl_lm.errors import UserError
 from rl_lm.model import lora
-from rl_lm.model.architecture import MLP_PROJECTIONS
 from rl_lm.model.tensor_files import SHARD_BYTES, Stored, read_headers, write_file, write_model
+from rl_lm.model.tensor_names import Naming, naming_of
 from rl_lm.types import PyTree
 
 DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
 
-_OUTER_MODULES = {"embed": "model.embed_tokens", "norm": "model.norm", "lm_head": "lm_head"}
-_SUFFIXES = {"bias": "bias", "lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+HEAD, EMBEDDINGS = "lm_head.weight", ("model.embed_tokens.weight", "transformer.wte.weight")
+# Constants that older versions of transformers saved with the weights.
+_BUFFERS = ("inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
 class _Place(NamedTuple):
@@ -54,7 +54,7 @@ def load_weights(name: str | Path, abstract: PyTree) -> PyTree:
       where = leaf.sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
       shards = []
       for spans, devices in _own_shards(where, leaf.shape).items():
-        shard = _read_shard(name, stored, path, spans)
+        shard = _read_shard(name, stored, naming_of(abstract), path, spans)
         if path[0] == "embed" and "lm_head" not in abstract:
           check_tied(name, stored, spans, shard)
         shards += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
@@ -74,8 +74,8 @@ def save_weights(
   Every host calls it, with `folder=None` if it is to write nothing. One tensor is held at a time.
   """
   adapters, base = lora.detach(params)
-  places = _places(base)
-  apart = _places(lora.split(adapters)[0], prefix="base_model.model.")
+  places = _places(base, naming_of(base))
+  apart = _places(lora.split(adapters)[0], naming_of(base), prefix="base_model.model.")
   tensors = _gather(flatten_dict(params), [*places.values(), *apart.values()])
   try:
     if folder is not None:
@@ -93,7 +93,7 @@ def save_by_module(folder: Path, abstract: PyTree, load: Callable[[PyTree], PyTr
 
   `load` is given `abstract` with `...` in place of the leaves that it need not read.
   """
-  leaves, places = flatten_dict(abstract), _places(lora.detach(abstract)[1])
+  leaves, places = flatten_dict(abstract), _places(lora.detach(abstract)[1], naming_of(abstract))
   places = dict(sorted(places.items(), key=lambda item: item[1]))
 
   def tensors() -> Iterator[np.ndarray]:
@@ -106,7 +106,7 @@ def save_by_module(folder: Path, abstract: PyTree, load: Callable[[PyTree], PyTr
 
 def tensor_shapes(abstract: PyTree) -> dict[str, tuple[int, ...]]:
   """Returns the names and shapes that Hugging Face has for a tree's weights, adapters apart."""
-  return _shapes(_places(lora.detach(abstract)[1]))
+  return _shapes(_places(lora.detach(abstract)[1], naming_of(abstract)))
 
 
 def _gather(
@@ -132,12 +132,16 @@ def _own_shards(where: Any, shape: tuple[int, ...]) -> dict[tuple[range, ...], l
 
 
 def _read_shard(
-  name: str | Path, stored: Mapping[str, Stored], path: tuple[str, ...], spans: Sequence[range]
+  name: str | Path,
+  stored: Mapping[str, Stored],
+  naming: Naming,
+  path: tuple[str, ...],
+  spans: Sequence[range],
 ) -> np.ndarray:
   shard = np.empty([len(span) for span in spans], np.float32)
   axes = _stacked_axes(path)
   for local in np.ndindex(shard.shape[:axes]):
-    tensor = _name(path, [span[i] for span, i in zip(spans, local, strict=False)])
+    tensor = naming(path, [span[i] for span, i in zip(spans, local, strict=False)])
     view, within = (shard[local].T, spans[axes:][::-1]) if axes else (shard, spans)
     view[...] = stored[tensor].read(within)
     if not np.isfinite(view).all():
@@ -149,31 +153,14 @@ def _stacked_axes(path: tuple[str, ...]) -> int:
   return ("layers" in path) + ("experts" in path)
 
 
-def _name(path: tuple[str, ...], index: Sequence[int]) -> str:
-  """Returns Hugging Face's name for the tensor at `index` of a leaf."""
-  *_, module, kind = path
-  suffix = _SUFFIXES.get(kind, "weight")
-  if not index:
-    return f"{_OUTER_MODULES[module]}.{suffix}"
-  if "experts" in path:
-    module = f"mlp.experts.{index[1]}.{module}"
-  elif module == "router":
-    module = "mlp.gate"
-  elif module in MLP_PROJECTIONS:
-    module = f"mlp.{module}"
-  elif not module.endswith("layernorm"):
-    module = f"self_attn.{module}"
-  return f"model.layers.{index[0]}.{module}.{suffix}"
-
-
-def _places(tree: PyTree, prefix: str = "") -> dict[str, _Place]:
+def _places(tree: PyTree, naming: Naming, prefix: str = "") -> dict[str, _Place]:
   """Lists a tree's tensors in the order of their names, which is how safetensors stores them."""
   places = {}
   for path, leaf in flatten_dict(tree).items():
     axes = _stacked_axes(path)
     shape = leaf.shape[axes:][::-1] if axes else leaf.shape
     for index in np.ndindex(leaf.shape[:axes]):
-      places[prefix + _name(path, index)] = _Place(path, index, shape)
+      places[prefix + naming(path, index)] = _Place(path, index, shape)
   return dict(sorted(places.items()))
 
 
@@ -196,7 +183,7 @@ def check_headers(name: str | Path, stored: Mapping[str, Stored], abstract: PyTr
   """Checks that the files hold every tensor of `abstract`. Returns the names of any others."""
   shapes = tensor_shapes(abstract)
   if HEAD in stored:
-    shapes.setdefault(HEAD, shapes[EMBEDDING])
+    shapes.setdefault(HEAD, abstract["embed"]["embedding"].shape)
   for tensor, shape in shapes.items():
     if tensor not in stored:
       raise UserError(f"The weights of {name} lack {tensor}, which its config.json calls for.")
@@ -206,7 +193,7 @@ def check_headers(name: str | Path, stored: Mapping[str, Stored], abstract: PyTr
       )
     if found.dtype not in ("F64", "F32", "F16", "BF16"):
       raise UserError(f"{tensor} of {name} is {found.dtype}. Use the model's unquantized version.")
-  return [tensor for tensor in stored if tensor not in shapes and not tensor.endswith("inv_freq")]
+  return [tensor for tensor in stored if tensor not in shapes and not tensor.endswith(_BUFFERS)]
 
 
 def warn_of_unused(name: str | Path, unused: Sequence[str]) -> None:

@@ -14,7 +14,7 @@ from rl_lm.rollout.seams import Handle
 from rl_lm.types import PyTree
 
 # Projections, each with the depth at which it is taken: 0 is the first layer and 1 the last.
-_WATCHED = {"q_proj": 0.0, "v_proj": 0.5, "o_proj": 1.0, "down_proj": 0.5}
+_WATCHED = {"qkv_proj": 0.0, "q_proj": 0.0, "v_proj": 0.5, "o_proj": 1.0, "down_proj": 0.5}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +40,8 @@ def save_spectra(run: Handle, folder: Path) -> None:
   layers, spectra = run.params["policy"]["layers"], {}
   for name, depth in _WATCHED.items():
     dense = name in layers
+    if not dense and name not in layers.get("experts", ()):
+      continue
     module = layers[name] if dense else layers["experts"][name]
     layer = round(depth * (len(module["kernel"]) - 1))
     index = (layer,) if dense else (layer, 0)

@@ -130,7 +130,7 @@ def swap_tokens(tokenizer):
     (lambda: configure(tie_word_embeddings=False), "b has lm_head.weight, which the base lacks"),
     (lambda: configure(vocab_size=300), "embed_tokens.weight has shape (300, 32) in b"),
     (lambda: configure(rope_theta=5.0), "another architecture than the base"),
-    (lambda: configure(model_type="gpt2"), "b: The architecture"),
+    (lambda: configure(model_type="gptj"), "b: The architecture"),
     (lambda: edit_json("b/tokenizer.json", swap_tokens), "token 64 is 'b' there, but 'a' in base"),
   ],
 )

@@ -24,7 +24,7 @@ from tests.helpers import EXPERTS, random_params, tiny_card, tiny_decoder, tiny_
 @pytest.mark.parametrize(
   ("change", "named"),
   [
-    ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+    ({"model_type": "gptj", "architectures": ["GPTJForCausalLM"]}, "GPTJForCausalLM"),
     ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
     ({"model_type": "gemma", "architectures": None}, "gemma"),
     ({"rope_scaling": {"type": "longrope"}}, "longrope"),
