@@ -19,7 +19,7 @@ def get_config(variant: str = "") -> ConfigDict:
   config.data.prompt_field = "{context}\n{question}\n{options}\nAnswer with one letter."
   config.reward.checker = "choice"
   if variant == "tiny":
-    config.data.train = config.data.eval = "task:sum_choices"
+    config.data.update(train="task:sum_choices", eval="task:sum_choices", row_function="")
   else:
     config.rollout.max_prompt_tokens = 768
   return config

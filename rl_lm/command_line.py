@@ -52,6 +52,7 @@ _CODE_KEYS = {
   "cascade": ("reward.checker", "rollout.environment", "data.row_function"),
   "sample": ("rollout.environment", "data.row_function"),
 }
+_EVALUATION_SEAMS = ("eval.", "objective.", "best_of_n.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,9 +87,10 @@ def parse(argv: Sequence[str], usage: str) -> Command:
   config, overridden = _overridden(config, rest)
   code_keys = _CODE_KEYS.get(values.mode, ())
   if config.eval.collector:  # It may need the objective's heads, in any mode that loads weights.
-    code_keys += tuple(key for key in SEAM_KEYS if key.startswith(("eval.", "objective.")))
+    code_keys += tuple(key for key in SEAM_KEYS if key.startswith(_EVALUATION_SEAMS))
+  settings = dict(flatten(config))
   for key in code_keys if saved else ():
-    if ":" in config[key] and f"config.{key}" not in overridden:
+    if ":" in str(settings.get(key)) and f"config.{key}" not in overridden:
       raise UserError(
         f"{saved} names code as {key}: {config[key]!r}. A workdir's code never runs unasked. If "
         f"you trust it, add --config={saved}, or set --config.{key} yourself."

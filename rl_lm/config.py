@@ -19,6 +19,7 @@ SEAM_KEYS = (
   *("recipe", "reward.name", "advantage.name", "rl.annotators", "rl.hooks", "eval.collector"),
   *(f"rollout.{key}" for key in ("source", "environment", "collector", "generator")),
   *(f"objective.{key}" for key in ("name", "ratio", "surrogate", "correction", "critic")),
+  "best_of_n.scorer",
 )
 
 

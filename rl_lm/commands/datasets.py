@@ -4,14 +4,14 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm import tasks
 from rl_lm.data import read_examples
-from rl_lm.data.row_functions import ROW_FUNCTIONS
+from rl_lm.data.row_functions import ROW_FUNCTIONS, RowFunction
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
 from rl_lm.rewards import WeightedReward
@@ -39,14 +39,15 @@ def read_source(
     answer_field: For demonstrations, their column, or "" for the usual one.
   """
   data = config.data
+  function = data.row_function and resolve("data.row_function", data.row_function, ROW_FUNCTIONS)
   if source.startswith("task:"):
-    if answer_field:
+    if answer_field and not function:
       raise UserError(f"{source} has only its answers to learn. Unset supervised.target_field.")
     count = data.task.train_examples if split == "train" else data.task.eval_examples
     name, _, named_split = source.removeprefix("task:").partition("/")
-    return Examples(tasks.generate(name, named_split or split, count, levels=data.task.levels))
+    examples = tasks.generate(name, named_split or split, count, levels=data.task.levels)
+    return Examples(_rewritten(examples, function, answer_field) if function else examples)
   graded = bool(reward and reward.needs_answer)
-  function = data.row_function and resolve("data.row_function", data.row_function, ROW_FUNCTIONS)
   return read_examples(
     source,
     prompt_field=data.prompt_field,
@@ -56,6 +57,18 @@ def read_source(
     row_function=function or None,
     row_filter=data.filter,
   )
+
+
+def _rewritten(
+  examples: Sequence[Example], function: RowFunction, answer_field: str | None
+) -> Iterator[Example]:
+  """Passes a task's problems through a row function, as rows with a `prompt` and an `answer`."""
+  for example in examples:
+    try:
+      if (row := function({"prompt": example.prompt, **example.fields})) is not None:
+        yield Example(example.id, row["prompt"], str(row[answer_field or "answer"]), row)
+    except Exception as error:
+      raise UserError(f"data.row_function failed on {example.id}: {error!r}") from error
 
 
 def read_sets(config: ConfigDict, sources: str, split: str, reward: WeightedReward | None) -> Sets:

@@ -62,6 +62,11 @@ class MethodParts:
       if given.collector
       else resolve.wrappers_of(config, "rollout.collector", workdir)
     )
+    # A collector that replays the rows' own responses and rewards needs no gold answers.
+    self.grades_training = not any(
+      getattr(names.find("rollout.collector", name), "reads_rows", False)
+      for name in names.listed("" if given.collector else rollout.collector)
+    )
     self._annotators = [*(seam("rl.annotators", n) for n in rl.annotators), *given.annotators]
     self._hooks = [*(seam("rl.hooks", name) for name in rl.hooks), *given.hooks]
     if self._advantage is None:
@@ -89,6 +94,8 @@ class MethodParts:
     ]
     for wrap in self._wrappers:
       layers.append(wrap(layers[-1]))
+      if check := getattr(layers[-1], "check_examples", None):
+        check(examples)
     return Method(
       self._source(examples),
       layers[-1],

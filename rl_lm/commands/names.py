@@ -82,6 +82,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "target_entropy": "recipes.clip_entropy:TargetEntropy",
   },
 }
+_CONTEXT = ("config", "workdir", "reward_named")
 
 
 def listed(text: str) -> list[str]:
@@ -96,14 +97,16 @@ def find(key: str, name: str) -> Callable[..., Any]:
   return resolve(key, f"rl_lm.{known[name]}" if name in known else name, {}, others)
 
 
-def maker(config: ConfigDict, key: str, name: str, workdir: Workdir | None = None) -> Any:
+def maker(
+  config: ConfigDict, key: str, name: str, workdir: Workdir | None = None, **offered: Any
+) -> Any:
   """Returns what makes a seam from other things, as a wrapper does from a collector.
 
-  If it has a keyword `config` or `workdir`, it is given the run's.
+  If it has a keyword `config` or `workdir`, it is given the run's, and likewise what is `offered`.
   """
   found = find(key, name)
   wanted = inspect.signature(found).parameters
-  context = {k: v for k, v in dict(config=config, workdir=workdir).items() if k in wanted}
+  context = {k: v for k, v in dict(offered, config=config, workdir=workdir).items() if k in wanted}
   return functools.partial(built, key, found, **_options(config, name, found), **context)
 
 
@@ -145,7 +148,7 @@ def _options(config: ConfigDict, name: str, found: Callable[..., Any]) -> dict[s
   known = {
     option: p.default
     for option, p in parameters.items()
-    if option not in ("config", "workdir") and (p.kind == p.KEYWORD_ONLY or p.default != p.empty)
+    if option not in _CONTEXT and (p.kind == p.KEYWORD_ONLY or p.default != p.empty)
   }
   if inspect.isclass(found) or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
     takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())

@@ -131,8 +131,14 @@ def environment_of(config: ConfigDict) -> Environment | None:
 def wrappers_of(
   config: ConfigDict, key: str, workdir: Workdir | None = None
 ) -> list[Callable[[Any], Collector]]:
-  """Returns the collectors' wrappers that `key` lists with commas between, the innermost first."""
-  return [names.maker(config, key, name, workdir) for name in names.listed(config[key])]
+  """Returns the collectors' wrappers that `key` lists with commas between, the innermost first.
+
+  One with the keyword `reward_named` is given a function from a reward's name to that reward.
+  """
+  named = functools.partial(reward_of, config, workdir=workdir)
+  return [
+    names.maker(config, key, n, workdir, reward_named=named) for n in names.listed(config[key])
+  ]
 
 
 def evaluator_of(

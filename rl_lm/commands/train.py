@@ -116,7 +116,8 @@ def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, di
     raise UserError(
       "No data is named. Pass --config.data.train=FILE, tfds:NAME/SPLIT or task:NAME."
     )
-  examples = datasets.read_source(config, data.train, "train", scorer)
+  grader = scorer if parts.grades_training else None
+  examples = datasets.read_source(config, data.train, "train", grader)
   test = datasets.read_sets(config, data.eval, "test", scorer)
   validation = datasets.read_sets(config, data.validation, "validation", scorer)
   if validation and not config.eval.every:
@@ -127,7 +128,7 @@ def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, di
       config, warm.data or data.train, "train", scorer, warm.target_field
     )
   validation = datasets.keep_apart(examples + shown, validation, test)
-  for found in (examples, *test.values(), *validation.values()):
+  for found in (examples if grader else [], *test.values(), *validation.values()):
     scorer.check_gold(found)
   inputs = {
     **given,

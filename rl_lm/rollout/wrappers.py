@@ -2,7 +2,7 @@
 
 import collections
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rl_lm.errors import UserError
 from rl_lm.rollout.seams import Collector, Handle
@@ -61,7 +61,7 @@ def dynamic_sampling(collect: Collector, *, rounds: int = 10) -> Collector:
       raise UserError(f"The collector kept no group in {rounds} rounds of {size} prompts.")
     episodes = [episode for group in seen for episode in group]
     own = [episode for episode in episodes if not episode.off_policy]
-    metrics = _pooled(episodes) | {
+    metrics = collector_metrics(episodes) | {  # The groups that were dropped count too.
       "sampling/rounds": attempt,
       "sampling/keep_rate": len(kept) / (attempt * size),
       "sampling/filled": min(len(kept) / size, 1),
@@ -74,8 +74,8 @@ def dynamic_sampling(collect: Collector, *, rounds: int = 10) -> Collector:
   return collect_until_full
 
 
-def _pooled(episodes: Sequence[Episode]) -> dict[str, float]:
-  """Averages the inner collector's metrics, so that the groups that were dropped count too."""
+def collector_metrics(episodes: Iterable[Episode]) -> dict[str, float]:
+  """Returns the mean of each of `Episode.metrics`, over the episodes that have it."""
   values = collections.defaultdict(list)
   for episode in episodes:
     for name, value in episode.metrics.items():

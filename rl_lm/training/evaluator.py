@@ -15,6 +15,7 @@ from rl_lm.errors import UserError
 from rl_lm.evaluation.statistics import paired_gain, summarize
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seams import Collector, Handle
+from rl_lm.rollout.wrappers import collector_metrics
 from rl_lm.training.failures import describe_failures
 from rl_lm.training.metrics import sample_record
 from rl_lm.types import Episode, Example, Group, Outcome, Score
@@ -49,6 +50,7 @@ class Evaluator:
         level_field=self.config.eval.level_field,
         correct_at=self.config.eval.correct_at,
       )
+      summaries[name] |= collector_metrics(episode for group in groups for episode in group)
       samples[name] = [[sample_record(episode) for episode in group] for group in groups]
     summary = {**next(iter(summaries.values())), "sets": summaries}
     files.write_json(path, {"summary": summary, "samples": samples})

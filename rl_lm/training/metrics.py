@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rl_lm.objectives.ratios import effective_shares
-from rl_lm.rollout.wrappers import is_flat
+from rl_lm.rollout.wrappers import collector_metrics, is_flat
 from rl_lm.types import Episode, Group, Outcome, Tally
 
 
@@ -30,12 +30,12 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:
   episodes = [episode for group in groups for episode in group]
   own = [episode for episode in episodes if not episode.off_policy]
   tallies = [_tallies(episode) for episode in own or episodes]
-  tallies += [{name: Tally(x, 1) for name, x in episode.metrics.items()} for episode in episodes]
   tallies += [{"staleness": Tally(version - episode.version, 1)} for episode in own]
   tallies += [{"flat_groups": Tally(_teaches_nothing(group), 1)} for group in groups if own]
   return {
     "reward": math.nan,  # Logged as null if every reward failed.
     **means(tallies),
+    **collector_metrics(episodes),
     "completion_tokens": sum(int(episode.chosen.sum()) for episode in episodes),
     "failed_rewards": sum(episode.score.total is None for episode in episodes),
   }
@@ -48,6 +48,8 @@ def _tallies(episode: Episode) -> dict[str, Tally]:
     values |= {"reward": score.total, **{f"reward/{k}": v for k, v in score.parts.items()}}
   if score.outcome is not None:
     values |= {f"outcome/{outcome}": outcome == score.outcome for outcome in Outcome}
+  if "advantage" in episode.columns:
+    values["with_advantage"] = episode.columns["advantage"].any()
   tallies = {name: Tally(value, 1) for name, value in values.items()}
   if "sampler_entropy" in episode.columns:
     tallies["entropy"] = Tally(episode.columns["sampler_entropy"][episode.chosen].sum(), length)
