@@ -27,6 +27,7 @@ from rl_lm.config import (
   with_options,
 )
 from rl_lm.errors import UserError, suggest
+from rl_lm.judge_options import keys_needing_trust
 
 _MODES = "train eval sample export report plan sweep merge diagnose frontier cascade"
 # The flags that only some modes take: those modes, the flag's kind, and its meaning.
@@ -52,6 +53,7 @@ _CODE_KEYS = {
   "cascade": ("reward.checker", "rollout.environment", "data.row_function"),
   "sample": ("rollout.environment", "data.row_function"),
 }
+_PLANNED = ("advantage.name", "rollout.collector", "optimizer.name", "supervised.optimizer.name")
 _EVALUATION_SEAMS = ("eval.", "objective.", "best_of_n.")
 
 
@@ -85,16 +87,8 @@ def parse(argv: Sequence[str], usage: str) -> Command:
   _check_names(rest, values, config)
   arguments = _mode_flags(values)
   config, overridden = _overridden(config, rest)
-  code_keys = _CODE_KEYS.get(values.mode, ())
-  if config.eval.collector:  # It may need the objective's heads, in any mode that loads weights.
-    code_keys += tuple(key for key in SEAM_KEYS if key.startswith(_EVALUATION_SEAMS))
-  settings = dict(flatten(config))
-  for key in code_keys if saved else ():
-    if ":" in str(settings.get(key)) and f"config.{key}" not in overridden:
-      raise UserError(
-        f"{saved} names code as {key}: {config[key]!r}. A workdir's code never runs unasked. If "
-        f"you trust it, add --config={saved}, or set --config.{key} yourself."
-      )
+  if saved:
+    _check_trust(saved, values.mode, config, overridden)
   if values.mode == "cascade" and not (saved or values.config):
     raise UserError("None of --models is a workdir, so name the prompts' --config, such as grpo.")
   if values.mode == "sweep":
@@ -148,6 +142,25 @@ def _saved_config(values: flags.FlagValues) -> Path | None:
     folders += [run for folder in folders for run in sorted(folder.glob("penalty_*/seed_*"))]
   runs = (folder for folder in folders if (folder / "checkpoints" / "run.json").exists())
   return next((folder / "config.json" for folder in runs), None)
+
+
+def _check_trust(saved: Path, mode: str, config: ConfigDict, overridden: flags.FlagValues) -> None:
+  """Refuses what a workdir's own config would have this mode run or call, unless a flag sets it."""
+  settings, code_keys = dict(flatten(config)), _CODE_KEYS.get(mode, ())
+  if mode == "plan":
+    code_keys = (*(key for key in SEAM_KEYS if key.startswith("objective.")), *_PLANNED)
+  elif config.eval.collector:  # It may need the objective's heads, in any mode that loads weights.
+    code_keys += tuple(key for key in SEAM_KEYS if key.startswith(_EVALUATION_SEAMS))
+  risks = {key: "names code as" for key in code_keys if ":" in str(settings.get(key))}
+  if mode == "eval" or (mode == "sample" and config.eval.collector):
+    risks |= dict.fromkeys(keys_needing_trust(settings), "sets")
+  for key, does in risks.items():
+    if f"config.{key}" not in overridden:
+      raise UserError(
+        f"{saved} {does} {key}: {config[key]!r}. A workdir's code never runs unasked, nor does it "
+        f"choose where your keys and texts go. If you trust it, add --config={saved}, or set "
+        f"--config.{key} yourself."
+      )
 
 
 def _loaded(name: str | Path, arguments: Sequence[str]) -> ConfigDict:

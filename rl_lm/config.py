@@ -12,6 +12,7 @@ from typing import Any
 from ml_collections import ConfigDict, config_dict
 
 from rl_lm.errors import UserError, suggest
+from rl_lm.judge_options import check_no_secrets
 from rl_lm.user_code import resolve
 
 # The keys that name seams.
@@ -316,6 +317,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
 def check_config(config: ConfigDict) -> None:
   """Refuses impossible values, naming the key. Sections of the user's own are left alone."""
   values, defaults = dict(flatten(config)), default_config()
+  check_no_secrets(values)
   known = dict(flatten(defaults))
   for key, value in values.items():
     if key not in known and not _is_users_own(key, defaults):

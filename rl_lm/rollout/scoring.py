@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rl_lm import hosts
@@ -20,18 +20,26 @@ def score_groups(reward: Reward, groups: Iterable[Group]) -> list[Group]:
   scorers, arrived = 1 if keeps_state else hosts.count(), []
 
   def own_share() -> dict[int, Sequence[Score]]:
-    share = {}
+    begun = {}
     for place, group in enumerate(groups):
       arrived.append(group)
       if place % scorers == hosts.index():
-        share[place] = reward(group)
-    return share
+        begun[place] = _begin(reward, group)
+    return {place: finish() for place, finish in begun.items()}
 
   scores = {place: s for share in hosts.on_each(own_share) for place, s in share.items()}
   return [
     [dataclasses.replace(e, score=score) for e, score in zip(group, scores[place], strict=True)]
     for place, group in enumerate(arrived)
   ]
+
+
+def _begin(reward: Reward, group: Group) -> Callable[[], Sequence[Score]]:
+  """A reward with a method `begin` may go on in the background, as one that waits for a server."""
+  if hasattr(reward, "begin"):
+    return reward.begin(group)
+  scores = reward(group)
+  return lambda: scores
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
