@@ -12,6 +12,8 @@ from typing import Any
 
 from rl_lm.errors import UserError, suggest
 
+NO_CACHE = "none"
+
 # They say where and how fast the model is asked, and not what it answers.
 _OPERATIONAL = ("url", "key_variable", "timeout", "retries", "concurrency", "cache", "device")
 # With these, someone else's config could run code, send secrets or text away, or plant answers.
@@ -76,7 +78,7 @@ def operational_keys(values: Mapping[str, Any]) -> list[str]:
 
 def keys_needing_trust(values: Mapping[str, Any]) -> list[str]:
   """Returns the dotted keys of judges, among those that are set, that only the user may set."""
-  return [key for key in _keys(values, _TRUSTED) if values[key]]
+  return [key for key in _keys(values, _TRUSTED) if values[key] not in ("", NO_CACHE)]
 
 
 def check_no_secrets(values: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from rl_lm.checkpoints.export import read_origin
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.config import default_config, flatten
 from rl_lm.errors import UserError
+from rl_lm.judge_options import operational_keys
 
 # These change the weights by rounding at most, add to the run, or get it past a failing reward.
 _FREE = (
@@ -131,11 +132,13 @@ def _is_past_warm_start(workdir: Workdir) -> bool:
 
 def _check_unchanged(workdir: Workdir, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
   fixed = "" if _is_past_warm_start(workdir) else WARM_START
+  operational = operational_keys({**saved, **now})
   changes = [
     f"{key} was {_shown(saved.get(key))} and is now {_shown(now.get(key))}"
     for key in {**saved, **now}
     if key.startswith(fixed)
     and not key.startswith(_FREE)
+    and key not in operational
     and _shown(saved.get(key)) != _shown(now.get(key))
   ]
   if changes:

@@ -1,22 +1,19 @@
 """Calls a reward function, native or written for TRL, and checks what it returns."""
 
-import asyncio
 import collections
 import copy
 import dataclasses
-import functools
 import inspect
-import os
 import reprlib
 import statistics
-import threading
 import types
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from rl_lm.errors import UserError
+from rl_lm.rewards.awaiting import wait_for
 from rl_lm.types import Episode, Group, Outcome, Reward, Score
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -54,7 +51,9 @@ def as_reward(function: Callable[..., Any], name: str) -> Reward:
 
   def reward(episodes: Group) -> list[Score]:
     result = call(episodes, logs := _Logs())
-    values = _one_each(_wait(result) if inspect.isawaitable(result) else result, len(episodes))
+    if inspect.isawaitable(result):
+      result = wait_for(result, "rewards")
+    values = _one_each(result, len(episodes))
     return [_checked(v, episodes[i], logs.parts(i)) for i, v in enumerate(values)]
 
   return reward
@@ -104,28 +103,6 @@ def _trl_keywords(episodes: Group, logs: _Logs) -> dict[str, Any]:
     "log_metric": logs.log_metric,
     "log_extra": logs.log_extra,
   }
-
-
-@functools.cache
-def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
-  """One loop a process: async clients stay bound to it, and a notebook's own is already busy."""
-  loop = asyncio.new_event_loop()
-  threading.Thread(target=loop.run_forever, name=f"rewards-{pid}", daemon=True).start()
-  return loop
-
-
-def _wait(result: Awaitable[Any]) -> Any:
-  async def wait() -> Any:
-    try:
-      return await result
-    except (SystemExit, KeyboardInterrupt) as error:  # These would end the loop itself.
-      raise RuntimeError(f"It raised {error!r}.") from error
-
-  future = asyncio.run_coroutine_threadsafe(wait(), _event_loop(os.getpid()))
-  try:
-    return future.result()
-  finally:
-    future.cancel()  # If we were interrupted, it is still running.
 
 
 def _one_each(result: Any, count: int) -> list[Any]:

@@ -7,7 +7,7 @@ Many set alarms, which work only on the main thread, so there they stay and are 
 import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from absl import logging
@@ -72,8 +72,8 @@ def _interrupting(seconds: float, function: Callable[[], T], what: str) -> T:
   return result
 
 
-def _abandoning(seconds: float, function: Callable[[], T]) -> T:
-  """No other thread can be interrupted, so the call runs in one that can be left behind."""
+def in_background(function: Callable[[], T]) -> Future[T]:
+  """Calls `function` on a thread of its own, which the process does not wait for when it ends."""
   result: Future[T] = Future()
 
   def work() -> None:
@@ -82,9 +82,13 @@ def _abandoning(seconds: float, function: Callable[[], T]) -> T:
     except BaseException as error:
       result.set_exception(error)
 
-  worker = threading.Thread(target=work, daemon=True)
-  worker.start()
-  worker.join(seconds)
-  if not result.done():
+  threading.Thread(target=work, daemon=True).start()
+  return result
+
+
+def _abandoning(seconds: float, function: Callable[[], T]) -> T:
+  """No other thread can be interrupted, so the call runs in one that can be left behind."""
+  result = in_background(function)
+  if not wait([result], seconds).done:
     raise Overdue
   return result.result()

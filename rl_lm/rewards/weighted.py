@@ -5,6 +5,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
 from rl_lm import user_code
@@ -14,7 +15,7 @@ from rl_lm.rewards.checkers import CHECKERS, Checker
 from rl_lm.rewards.containment import Contained
 from rl_lm.rewards.functions import RETURNED_NONE, as_reward
 from rl_lm.rewards.maths import is_whole_gold
-from rl_lm.rewards.timeouts import Overdue, call_within
+from rl_lm.rewards.timeouts import Overdue, call_within, in_background
 from rl_lm.types import Episode, Example, Group, Score
 
 _Source: TypeAlias = str | Callable[..., Any]
@@ -51,7 +52,20 @@ class WeightedReward:
     return ", ".join(t.name if t.weight == 1 else f"{t.weight:g}*{t.name}" for t in self.terms)
 
   def __call__(self, episodes: Group) -> list[Score]:
-    results = [(term, term.reward(episodes)) for term in self.terms]
+    return self.begin(episodes)()
+
+  def begin(self, episodes: Group) -> Callable[[], list[Score]]:
+    """Starts on a group. Terms that are `concurrent` go on until the result is called."""
+    begun = [
+      in_background(functools.partial(term.reward, episodes))
+      if getattr(function, "concurrent", False)
+      else term.reward(episodes)
+      for term, function in zip(self.terms, self.functions, strict=True)
+    ]
+    return lambda: self._sum(episodes, [s.result() if isinstance(s, Future) else s for s in begun])
+
+  def _sum(self, episodes: Group, by_term: Sequence[Sequence[Score]]) -> list[Score]:
+    results = list(zip(self.terms, by_term, strict=True))
     if self.allow_none:
       # Only for a whole group, whose advantages this cannot tilt.
       results = [r for r in results if not all(s is RETURNED_NONE for s in r[1])] or results
@@ -70,9 +84,14 @@ class WeightedReward:
     return CHECKERS["math"] in checks or CHECKERS["integer"] in checks
 
   def check_gold(self, examples: Sequence[Example]) -> None:
-    """Tries the built-in terms on a data set's first gold answers, before any time is spent."""
+    """Tries the built-in terms on a data set's first gold answers, before any time is spent.
+
+    A term that has a method `check_ready`, as one that needs a server, is asked that instead.
+    """
     for (name, _, reward), function in zip(self.terms, self.functions, strict=True):
-      if isinstance(function, outcomes.OutcomeReward):
+      if hasattr(function, "check_ready"):
+        function.check_ready()
+      elif isinstance(function, outcomes.OutcomeReward):
         try:
           call_within(reward.timeout, functools.partial(function.check_gold, examples[:8]), name)
         except UserError:
@@ -145,7 +164,8 @@ def make_reward(
       raise UserError(f"reward.name: the weight of {name} is {weight!r}. Give a finite number.")
     # The built-in checkers count processor time, so that a busy machine changes no grade.
     ours = isinstance(function, outcomes.OutcomeReward) and function.check in CHECKERS.values()
-    contained = Contained(as_reward(function, name), name, 0 if ours else timeout, stop_on_hangs)
+    limit = timeout if getattr(function, "needs_timeout", not ours) else 0
+    contained = Contained(as_reward(function, name), name, limit, stop_on_hangs)
     terms.append(_Term(name, float(weight), contained))
     functions.append(function)
   if not terms:

@@ -51,6 +51,8 @@ class LocalJudge:
     tokenizer: The model's.
   """
 
+  needs_timeout = False  # It cannot hang, and a limit would tie the scores to the machine's speed.
+
   def __init__(self, options: JudgeOptions, section: str = "judge") -> None:
     self._name, devices = options.model, jax.local_devices()
     if not 0 <= options.device < len(devices):

@@ -21,6 +21,10 @@ def make_judge(model: str | Judge = "", *, section: str = "judge", **options: An
   given = JudgeOptions.checked(section, {"model": model, **options})
   if given.factory:
     return _own(resolve(f"{section}.factory", given.factory, {})(), f"{section}.factory")
+  if given.url:  # Each back end imports libraries that the other does not need.
+    from rl_lm.rewards.judges.endpoint import EndpointJudge
+
+    return EndpointJudge(given, section)
   from rl_lm.rewards.judges.local import LocalJudge
 
   return LocalJudge(given, section)

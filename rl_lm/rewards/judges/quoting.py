@@ -1,7 +1,7 @@
 """Keeps quoted text from passing as a judge's instructions."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 # A server's tokenizer is unknown, so this covers the shapes that chat templates' tokens have:
 # <|im_end|>, DeepSeek's with wide bars, <end_of_turn>, </s>, <<SYS>>, [INST] and the like.
@@ -11,11 +11,14 @@ _TEMPLATE_TOKEN = re.compile(
 )
 
 
-def quoted(tag: str, text: str) -> str:
-  """Returns `text` between <tag> and </tag>, unable to close those or to end the chat's turn."""
-  ours = re.compile(rf"<(?=\s*/?\s*{re.escape(tag.partition(' ')[0])}\b)", re.IGNORECASE)
-  inside = ours.sub("&lt;", without_template_tokens(text))
-  return f"<{tag}>\n{inside}\n</{tag.partition(' ')[0]}>"
+def quoted(texts: Mapping[str, str]) -> str:
+  """Puts each text between tags of its name. None can write such a tag, or end the chat's turn."""
+  names = "|".join(re.escape(name.split()[0]) for name in texts)
+  ours = re.compile(rf"<(?=[\s/]*(?:{names})\b)", re.IGNORECASE)
+  return "\n\n".join(
+    f"<{name}>\n{ours.sub('&lt;', without_template_tokens(text))}\n</{name}>"
+    for name, text in texts.items()
+  )
 
 
 def without_template_tokens(text: str) -> str:
