@@ -14,12 +14,13 @@ from rl_lm.checkpoints import files
 from rl_lm.checkpoints.export import export_model
 from rl_lm.checkpoints.guards import check_inputs_are_safe
 from rl_lm.checkpoints.workdir import Workdir
-from rl_lm.commands import datasets, models, resolve
+from rl_lm.commands import datasets, models, names, resolve
 from rl_lm.commands.tables import print_results
 from rl_lm.commands.trained import Trained, load_policy
 from rl_lm.errors import UserError
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.fitting import fitting
+from rl_lm.rollout.seams import Collector
 from rl_lm.rollout.seeds import Stream
 from rl_lm.types import Example
 
@@ -56,11 +57,15 @@ def sample(config: ConfigDict, trained: Trained | None, prompts: Sequence[str] =
   environment = resolve.environment_of(config)
   card, run, encode = models.open_model(config, trained.workdir if trained else None)
   examples = fitting("the input", examples, encode, models.prompt_limit(config, run))
-  load_policy(config, trained, run)
   sampling = models.evaluation_sampling(config, card.tokenizer)
-  collect = GroupCollector(
+  collect: Collector = GroupCollector(
     encode, sampling, config.eval.samples, None, environment, Stream.EVALUATION
   )
+  wrappers = resolve.wrappers_of(config, "eval.collector", trained.workdir if trained else None)
+  for name, wrap in zip(names.listed(config.eval.collector), wrappers, strict=True):
+    if not getattr(names.find("eval.collector", name), "only_evaluates", False):
+      collect = wrap(collect)
+  load_policy(config, trained, run)
   readable = (sys.stdout.encoding or "").lower() == "utf-8"
   for episode in itertools.chain.from_iterable(collect(examples, run)):
     line = {"prompt": episode.example.prompt, "completion": episode.text}

@@ -54,6 +54,7 @@ def make_run(
     temperature=rollout.temperature,
     row_tokens=config.rl.microbatch_tokens,
     max_rows=rollout.max_rows,
+    usual_rows=rollout.prompts_per_step * rollout.group_size,
     sampler_mesh=sampler_mesh,
     sampler_dtype=DTYPES[rollout.dtype or model.dtype],
   )

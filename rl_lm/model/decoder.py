@@ -81,7 +81,7 @@ class Decoder(nn.Module):
     """
     arch, block = self.arch, Block(self.arch, self.dtype, parent=None)
     table = functools.partial(nn.Embed, arch.vocab_size, arch.width)
-    x = _look_up(table(name="embed").embedding, inputs) if inputs.ndim == 2 else inputs
+    x = look_up(table(name="embed").embedding, inputs) if inputs.ndim == 2 else inputs
     x = x.reshape(-1, arch.width).astype(self.dtype)
     if arch.gpt2:
       learned = nn.Embed(arch.context_length, arch.width, name="position_embed").embedding
@@ -162,7 +162,7 @@ def _random_params_program(decoder: Decoder, mesh: Mesh) -> Callable[[jax.Array]
   return jax.jit(decoder.random_params, out_shardings=shardings)
 
 
-def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
   """Each device answers for its part of the vocabulary. The compiler would gather the parts."""
   mesh = meshes.mesh_of(table)
   if mesh.size == 1:

@@ -4,6 +4,8 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from rl_lm.types import NO_ID, Array, Batch
+
 
 def clipped_value_loss(
   value: jax.Array, old_value: jax.Array, target: jax.Array, clip: float = 0.2
@@ -15,14 +17,35 @@ def clipped_value_loss(
   return jnp.maximum((value - target) ** 2, (clipped - target) ** 2) / 2
 
 
-def expectile_loss(value: jax.Array, target: jax.Array, expectile: float = 0.7) -> jax.Array:
+def expectile_loss(
+  value: jax.Array, target: jax.Array, expectile: jax.Array | float = 0.7
+) -> jax.Array:
   """Returns w * u^2 for u = target - V, where w is `expectile` if u >= 0, else 1 - `expectile`."""
   chex.assert_equal_shape([value, target])
   error = jax.lax.stop_gradient(target) - value
   return jnp.where(error >= 0, expectile, 1 - expectile) * error**2
 
 
-def ilql_logits(logits: jax.Array, q: jax.Array, value: jax.Array, beta: float) -> jax.Array:
+def next_values(values: Array, batch: Batch) -> jax.Array:
+  """Returns the value at the episode's next trained token, or 0 after its last. Shape [R, L].
+
+  Observations are stepped over: the next state is the one in which the policy next chooses.
+  """
+  chex.assert_equal_shape([values, batch.mask, batch.layout.episode])
+  length = batch.mask.shape[1]
+  trained = jnp.where(batch.mask, jnp.arange(length), length)
+  following = jnp.roll(jax.lax.cummin(trained, axis=1, reverse=True), -1, 1).at[:, -1].set(length)
+
+  def at_following(x: Array, beyond: int) -> jax.Array:
+    return jnp.take_along_axis(x, following, axis=1, mode="fill", fill_value=beyond)
+
+  goes_on = batch.mask & (at_following(batch.layout.episode, NO_ID) == batch.layout.episode)
+  return jnp.where(goes_on, at_following(values, 0), 0)
+
+
+def ilql_logits(
+  logits: jax.Array, q: jax.Array, value: jax.Array, beta: jax.Array | float
+) -> jax.Array:
   """Returns the logits to decode from, log pi_behaviour + beta * (Q - V).
 
   Args:

@@ -11,11 +11,27 @@ import jax
 import jax.numpy as jnp
 
 from rl_lm import mesh as meshes
+from rl_lm.types import PyTree
 
 # (logits [R, vocab], previous token [R], position in the response [R]) -> logits. Runs under `jit`.
 LogitProcessor: TypeAlias = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 _BLOCK = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Guide:
+  """Steers decoding with weights of its own, which read the model's final hidden state.
+
+  Attributes:
+    apply: (weights, logits [R, vocab], hidden states [R, width]) -> logits. It runs under `jit`
+      and is traced once for all runs, so whatever may change belongs in the weights.
+    weights: Nested dicts of arrays. They are cast and laid out as a model's are: a leaf named
+      `scale` stays float32, and a matrix named `lm_head` is cut by vocabulary.
+  """
+
+  apply: Callable[[PyTree, jax.Array, jax.Array], jax.Array]
+  weights: PyTree = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +47,7 @@ class SamplingParams:
     stop_strings: Texts that end a turn, with the token that completes them.
     processors: Applied in order, before the temperature. Equal ones are traced once.
     keep_hidden: Whether to return the final hidden states, which rebuild the distributions.
+    guide: Changes the logits before the processors do.
   """
 
   max_new_tokens: int
@@ -41,11 +58,18 @@ class SamplingParams:
   stop_strings: tuple[str, ...] = ()
   processors: tuple[LogitProcessor, ...] = ()
   keep_hidden: bool = False
+  guide: Guide | None = None
 
   @property
   def follows_policy(self) -> bool:
     """Whether tokens come from the model's whole distribution, which the learner assumes."""
-    return self.temperature > 0 and not self.top_k and self.top_p == 1 and not self.processors
+    changed = self.top_k or self.top_p < 1 or self.processors or self.guide
+    return self.temperature > 0 and not changed
+
+  def with_guide_weights(self, weights: PyTree) -> "SamplingParams":
+    """Returns a copy whose guide has these weights."""
+    assert self.guide is not None
+    return dataclasses.replace(self, guide=Guide(self.guide.apply, weights))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,11 +38,19 @@ class Sampler:
     mesh: Rows are split over its data and fsdp axes, heads and vocabulary over its tensor axis.
     decode: Turns token ids into text, to find stop strings.
     max_rows: The most responses in progress at once. It bounds the cache's memory.
+    usual_rows: Calls with fewer requests than this, such as refills, are padded to a power of two,
+      so that each count does not compile programs of its own.
   """
 
   def __init__(
-    self, decoder: Decoder, mesh: Mesh, decode: Callable[[Sequence[int]], str], max_rows: int = 64
+    self,
+    decoder: Decoder,
+    mesh: Mesh,
+    decode: Callable[[Sequence[int]], str],
+    max_rows: int = 64,
+    usual_rows: int = 0,
   ) -> None:
+    self._usual_rows = usual_rows
     self._decoder, self._mesh, self._decode_text, self._max_rows = decoder, mesh, decode, max_rows
     self._devices = meshes.device_count(mesh, meshes.ROWS)
     self._cast = functools.partial(cast_matrices, dtype=decoder.dtype)
@@ -64,10 +72,13 @@ class Sampler:
       return
     if not all(r.prompt and len(r.forced) <= sampling.max_new_tokens for r in requests):
       raise ValueError("A request needs a prompt, and may force at most max_new_tokens tokens.")
-    scheduler = Scheduler(requests, sampling, self._max_rows, self._devices)
-    gather = self.gathers_once(params)
-    params = self._programs.gather(params) if gather else self._cast(params)
+    prepare = self._programs.gather if self.gathers_once(params) else self._cast
+    params = prepare(params)
     decoding = self._for_decoding(params, sampling)
+    if sampling.guide:
+      decoding = decoding | {"guide": prepare(sampling.guide.weights)}
+      sampling = sampling.with_guide_weights(None)  # What is left is a static argument.
+    scheduler = self._scheduler(requests, sampling)
     longest = max(len(request.prompt) - 1 for request in requests)
     prefixes = self._new_cache(scheduler.slots, _prefix_bucket(longest))
     cache = self._new_cache(len(scheduler.rows), scheduler.cache_length)
@@ -97,7 +108,7 @@ class Sampler:
     self, params: PyTree, requests: Sequence[Request], sampling: SamplingParams
   ) -> list[Program]:
     """Describes what `stream` runs at its largest, given weights that are only described."""
-    scheduler = Scheduler(requests, sampling, self._max_rows, self._devices)
+    scheduler = self._scheduler(requests, sampling)
     gather = self.gathers_once(params)
     copy = self._copy(params, gather)
     if not gather:  # What is already of the right type is not copied.
@@ -139,6 +150,9 @@ class Sampler:
       return False
     memory = meshes.device_memory(self._mesh.devices.flat[0])
     return not memory or device_bytes(self._copy(params, True)) <= _ROOM_FOR_COPY * memory
+
+  def _scheduler(self, requests: Sequence[Request], sampling: SamplingParams) -> Scheduler:
+    return Scheduler(requests, sampling, self._max_rows, self._devices, self._usual_rows)
 
   def _copy(self, params: PyTree, gathered: bool) -> PyTree:
     return meshes.abstract_weights(self._mesh, jax.eval_shape(self._cast, params), gathered)

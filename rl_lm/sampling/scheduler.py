@@ -31,10 +31,18 @@ class Scheduler:
   """
 
   def __init__(
-    self, requests: Sequence[Request], sampling: SamplingParams, max_rows: int, devices: int
+    self,
+    requests: Sequence[Request],
+    sampling: SamplingParams,
+    max_rows: int,
+    devices: int,
+    usual_rows: int = 0,
   ) -> None:
     self._requests, self._sampling, self._devices = requests, sampling, devices
-    self.rows: list[Row | None] = [None] * round_up(min(len(requests), max_rows), devices)
+    count = len(requests)
+    if padded := count < usual_rows:
+      count = min(2 ** (count - 1).bit_length(), usual_rows)
+    self.rows: list[Row | None] = [None] * round_up(min(count, max_rows), devices)
     sharing = collections.defaultdict(list)
     for index, request in enumerate(requests):
       sharing[request.prompt].append(index)
@@ -46,8 +54,10 @@ class Scheduler:
       for indices in sharing.values()
       for rank, index in enumerate(indices)
     )
-    # Twice what a full batch needs, since one slow row holds on to its group's slot.
     groups = sum(rank == 0 for rank, _ in self._waiting)
+    if padded:
+      groups = max(groups, count // self._width)
+    # Twice what a full batch needs, since one slow row holds on to its group's slot.
     slots = min(groups, len(self.rows) + 1, 2 * -(-len(self.rows) // self._width))
     self.slots = round_up(slots, devices)
     self._open_slot = 0

@@ -98,7 +98,10 @@ def decode(
   cache: Cache,
   rows: RowInputs,
 ) -> tuple[Cache, Drawn, jax.Array]:
-  """Decodes until K steps are done or enough rows have ended. Also returns the steps taken."""
+  """Decodes until K steps are done or enough rows have ended. Also returns the steps taken.
+
+  A guide's weights are `params["guide"]`.
+  """
   steps, count = rows.forced.shape
   head = meshes.constrain(meshes.mesh_of(cache.keys), decoder.head(params), "tensor")
 
@@ -112,6 +115,8 @@ def decode(
     attend = _cached_attention(prefixes, rows)
     hidden, cache, _ = decoder.forward(params, rows.token[:, None], positions, attend, cache)
     logits = by_vocabulary(project_few(head, hidden[:, 0]))
+    if sampling.guide:
+      logits = by_vocabulary(sampling.guide.apply(params["guide"], logits, hidden[:, 0]))
     for process in sampling.processors:
       logits = process(logits, rows.token, rows.length)
     logprobs = by_vocabulary(sampling_logprobs(logits, sampling))

@@ -51,6 +51,7 @@ class Run:
     temperature: float = 1.0,
     row_tokens: int = 1024,
     max_rows: int = 64,
+    usual_rows: int = 0,
     sampler_mesh: Mesh | None = None,
     sampler_dtype: Any = None,
   ) -> None:
@@ -64,8 +65,9 @@ class Run:
     self.coefficients: dict[str, float] = {}
     self.sampler_mesh = sampler_mesh or mesh
     self.sampler_decoder = decoder.clone(dtype=sampler_dtype or decoder.dtype)
+    decode = functools.partial(tokenizer.decode, keep_special=True)
     self.generator: Generator = Sampler(
-      self.sampler_decoder, self.sampler_mesh, lambda ids: tokenizer.decode(ids, True), max_rows
+      self.sampler_decoder, self.sampler_mesh, decode, max_rows, usual_rows
     )
     self.workers: list[Worker] = []
     self.source: PromptSource | None = None
@@ -91,7 +93,9 @@ class Run:
 
   def publish(self, model: str) -> Callable[[], PyTree]:
     """Sends a model's weights to the sampler's devices. Call the result to get them there."""
-    params = self.params[model]
+    return self._send(self.params[model])
+
+  def _send(self, params: PyTree) -> Callable[[], PyTree]:
     if not self.samples_apart:
       return lambda: params
     cast = cast_matrices(params, self.sampler_decoder.dtype)
@@ -113,6 +117,8 @@ class Run:
   ) -> Iterator[Completion]:
     """Like `generate`, but yields each completion once it and those before it have ended."""
     self.wait_for_workers()
+    if sampling.guide:
+      sampling = sampling.with_guide_weights(self._send(sampling.guide.weights)())
     return _in_order(self.generator.stream(self.publish(model)(), requests, sampling), requests)
 
   def score(self, reward: Reward, groups: Iterable[Group], count: int) -> list[Group]:

@@ -72,7 +72,9 @@ def test_a_prompt_of_several_attention_blocks():
   assert_is_the_models_own(run, request, run.generate([request], SamplingParams(5))[0], 1.0)
 
 
-@pytest.mark.parametrize("options", [{"max_rows": 3}, {"max_rows": 8}, {"mesh": (2, 1, 2)}])
+@pytest.mark.parametrize(
+  "options", [{"max_rows": 3}, {"max_rows": 8}, {"mesh": (2, 1, 2)}, {"usual_rows": 20}]
+)
 def test_a_response_depends_on_no_slot_neighbour_or_device(options):
   requests = groups()
   together = shared_run().generate(requests, RAGGED)

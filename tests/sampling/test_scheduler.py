@@ -62,3 +62,13 @@ def test_the_cache_is_as_long_as_the_responses_need_and_not_their_limit():
     scheduler.rows[0].tokens = [1] * written
     lengths.append((scheduler.grow(), scheduler.cache_length))
   assert lengths == [(0, 256), (0, 256), (1, 512), (0, 512), (1, 900), (0, 900)]
+
+
+def test_refills_share_a_few_shapes_and_the_usual_batch_is_not_padded():
+  def shape(groups, usual_rows):
+    requests = [Request((i // 4, 0), (i,)) for i in range(4 * groups)]
+    scheduler = Scheduler(requests, SamplingParams(9), 64, 1, usual_rows)
+    return len(scheduler.rows), scheduler.slots
+
+  assert {shape(groups, 48) for groups in range(1, 13)} == {(4 * n, n) for n in (1, 2, 4, 8, 12)}
+  assert [shape(groups, 48) for groups in (12, 13, 40)] == [shape(n, 0) for n in (12, 13, 40)]
