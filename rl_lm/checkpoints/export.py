@@ -17,6 +17,7 @@ from rl_lm.checkpoints import bucket, files, sharing
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.errors import UserError
 from rl_lm.model.card import ModelCard
+from rl_lm.model.classifier import as_classifier
 from rl_lm.model.weights import save_weights
 from rl_lm.types import PyTree
 
@@ -24,25 +25,56 @@ _ORIGIN_FILE = "rl_lm.json"
 
 
 def export_model(
-  workdir: Workdir, card: ModelCard, params: PyTree, dtype: str, source: str
+  workdir: Workdir, card: ModelCard, params: PyTree, dtype: str, source: str, heads: PyTree = None
 ) -> None:
   """Exports `params`, which came from checkpoint or model `source`, unless that is already done.
 
-  Another export of the run's moves to `exports/`, once the new one is complete.
+  Another export of the run's moves to `exports/`, once the new one is complete. Of `heads`, only
+  a reward model's `score` is exported: it makes the model a sequence classifier.
   """
-  origin = {"source": source, "dtype": dtype, "weights": fingerprint(params)}
-  if _is_done(workdir, origin):
-    return
+  card, params, origin = _described(card, params, heads, dtype, source)
+  if not _is_done(workdir, origin):
+    _export(workdir.hf, workdir, card, params, origin)
+
+
+def export_to(
+  target: Path, workdir: Workdir, card: ModelCard, params: PyTree, source: str, heads: PyTree = None
+) -> None:
+  """Exports another of the run's models, in float32, to a folder of its own."""
+  _export(target, workdir, *_described(card, params, heads, "float32", source))
+
+
+@sharing.by_first
+def is_exported(target: Path) -> bool:
+  """Whether `export_to` has finished there, and its weights are still whole."""
+  if bucket.holds(target):
+    with files.writing(target):
+      bucket.discard_torn(target.parent, target.name)
+  origin = _origin_of(target)
+  return bool(origin) and origin.get("bytes") == weights_size(target)
+
+
+def _described(
+  card: ModelCard, params: PyTree, heads: PyTree, dtype: str, source: str
+) -> tuple[ModelCard, PyTree, dict[str, Any]]:
+  if isinstance(heads, dict) and heads.keys() == {"score"}:
+    card, params = as_classifier(card, params, heads["score"])
+  return card, params, {"source": source, "dtype": dtype, "weights": fingerprint(params)}
+
+
+def _export(
+  target: Path, workdir: Workdir, card: ModelCard, params: PyTree, origin: dict[str, Any]
+) -> None:
   failures: list[OSError] = []
 
   def report() -> None:
     if failures:
-      with files.writing(workdir.hf):
+      with files.writing(target):
         raise failures[0]
 
-  with sharing.held_by_first(_new_export(workdir, card, origin)) as folder:
+  with sharing.held_by_first(_new_export(target, workdir, card, origin)) as folder:
     try:
-      save_weights(folder if hosts.is_first() else None, params, dtype)
+      save_weights(folder if hosts.is_first() else None, params, origin["dtype"])
     except OSError as error:  # Only after this one are the other hosts sure to be done too.
       failures.append(error)
     sharing.first(report)
@@ -51,8 +83,12 @@ def export_model(
 @sharing.by_first
 def read_origin(workdir: Workdir) -> dict[str, Any]:
   """Returns what `hf/` was exported from, or nothing if it is absent or someone else's."""
+  return _origin_of(workdir.hf)
+
+
+def _origin_of(folder: Path) -> dict[str, Any]:
   try:
-    return dict(json.loads((workdir.hf / _ORIGIN_FILE).read_bytes()))
+    return dict(json.loads((folder / _ORIGIN_FILE).read_bytes()))
   except (OSError, ValueError, TypeError):
     return {}
 
@@ -103,16 +139,20 @@ def _is_done(workdir: Workdir, origin: dict[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
-def _new_export(workdir: Workdir, card: ModelCard, origin: dict[str, Any]) -> Iterator[Path]:
+def _new_export(
+  target: Path, workdir: Workdir, card: ModelCard, origin: dict[str, Any]
+) -> Iterator[Path]:
   """Writes all but the weights."""
-  old = read_origin(workdir)
+  old = _origin_of(target)
   name = f"{old.get('source')}-{old.get('dtype')}-{{}}".replace("/", "-")
-  with files.new_folder(workdir.hf, old_goes_to=files.unused(workdir.exports, name)) as folder:
+  with files.new_folder(target, old_goes_to=files.unused(workdir.exports, name)) as folder:
     card.save(folder, origin["dtype"])
     if workdir.has_checkpoint:  # Or the files of a resumed run, which reloads them, would differ.
       for path in workdir.model_card.glob("tokenizer*"):
         shutil.copyfile(path, folder / path.name)
     yield folder
+    if not card.lora.rank:  # A classifier's adapters are of no use without its head.
+      shutil.rmtree(folder / "adapter", ignore_errors=True)
     files.write_json(folder / _ORIGIN_FILE, origin | {"bytes": weights_size(folder)})
 
 

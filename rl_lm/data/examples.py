@@ -1,5 +1,7 @@
 """Turns the rows of a data set into examples."""
 
+import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +12,7 @@ from rl_lm.data import selection, tfds
 from rl_lm.data.columns import Wanted, filter_column
 from rl_lm.data.files import find_files, read_file
 from rl_lm.data.filters import Condition, parse_filter
+from rl_lm.data.pairs import has_pair_columns, preference_pair
 from rl_lm.data.row_functions import RowFunction
 from rl_lm.data.rows import Row
 from rl_lm.data.splits import SPLITS
@@ -49,9 +52,13 @@ def read_examples(
   """
   source, wanted = os.fspath(source), Wanted(prompt_field, answer_field, require_answer)
   conditions = parse_filter(row_filter)
+  tables = _tables(source, wanted)
+  if row_function is preference_pair:  # It reads the prompt itself, to tell it from the responses.
+    row_function = functools.partial(preference_pair, prompt_field=prompt_field)
+    wanted = dataclasses.replace(wanted, prompt="prompt")
   return Examples(
     example
-    for path, label, rows in _tables(source, wanted)
+    for path, label, rows in tables
     for example in _examples(path, label, rows, wanted, is_readable, row_function, conditions)
   )
 
@@ -61,9 +68,16 @@ def _tables(source: str, wanted: Wanted) -> Iterator[tuple[str, str, Iterable[Ro
   if source.startswith(tfds.PREFIX):
     yield source, source, tfds.read_tfds(source)
     return
+
+  def recognise(names: Iterable[str]) -> int:
+    names = list(names)
+    return wanted.recognise(names) or int(has_pair_columns(names))
+
   for label, (path, splits) in find_files(source).items():
-    rows = read_file(path, wanted.recognise)
-    yield path, label, rows if splits == SPLITS else selection.in_splits(path, rows, splits)
+    rows: Iterable[Row] = read_file(path, recognise)
+    if splits != SPLITS:
+      rows = selection.in_splits(path, rows, splits, wanted.prompt)
+    yield path, label, rows
 
 
 def _examples(

@@ -30,6 +30,10 @@ class Row(NamedTuple):
   decimal_commas: bool = False
 
 
+class OddRow(Exception):
+  """A row function raises this to drop a row. Its text completes "Rows with ...", in a warning."""
+
+
 def too_large(where: str, fix: str = "Shorten or remove it.") -> UserError:
   """Returns the refusal of a row over `MAX_ROW_SIZE`."""
   return UserError(f"{where}: this row is over the limit of {MAX_ROW_SIZE >> 20} MiB. {fix}")

@@ -1,25 +1,30 @@
 """Which rows of a data set are used: those of a split, through a row function and a filter."""
 
+import collections
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from absl import logging
 
 from rl_lm.data.columns import get
 from rl_lm.data.filters import Condition, equal
+from rl_lm.data.pairs import opening_of
 from rl_lm.data.row_functions import RowFunction
-from rl_lm.data.rows import Row
-from rl_lm.data.splits import split_of_row
+from rl_lm.data.rows import OddRow, Row
+from rl_lm.data.splits import split_of, split_of_row
 from rl_lm.errors import UserError
 
 _VALUES_SHOWN = 8
 
 
-def in_splits(source: str, rows: Iterable[Row], splits: Collection[str]) -> Iterator[Row]:
-  """Yields the rows that belong to one of `splits`."""
+def in_splits(
+  source: str, rows: Iterable[Row], splits: Collection[str], prompt_field: str = ""
+) -> Iterator[Row]:
+  """Yields the rows that belong to one of `splits`. Pairs of responses go by their prompt."""
   total = kept = 0
   for row in rows:
     total += 1
-    if split_of_row(row.fields) in splits:
+    opening = opening_of(row.fields, prompt_field)
+    if (split_of(opening) if opening else split_of_row(row.fields)) in splits:
       kept += 1
       yield row
   if total and not kept:
@@ -32,10 +37,14 @@ def in_splits(source: str, rows: Iterable[Row], splits: Collection[str]) -> Iter
 def changed(source: str, rows: Iterable[Row], function: RowFunction) -> Iterator[Row]:
   """Yields what the function makes of each row, and counts those that it drops."""
   total, dropped = 0, []
+  odd: dict[str, list[int | str]] = collections.defaultdict(list)
   for row in rows:
     total += 1
     try:
       fields = function(row.fields)
+    except OddRow as reason:
+      odd[str(reason)].append(row.place)
+      fields = None
     except Exception as error:
       cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
       raise UserError(f"{source}:{row.place}: data.row_function failed: {cause}") from error
@@ -48,6 +57,12 @@ def changed(source: str, rows: Iterable[Row], function: RowFunction) -> Iterator
         f"{source}:{row.place}: data.row_function returned {fields!r:.60}. Return a dict of "
         "columns, or None to drop the row."
       )
+  reasons = "".join(
+    f"\n  {len(places)} with {reason}, such as {source}:{places[0]}"
+    for reason, places in odd.items()
+  )
+  if odd and len(dropped) == total:
+    raise UserError(f"{source}: data.row_function can use none of its {total} rows:{reasons}")
   if dropped and len(dropped) == total:
     raise UserError(
       f"{source}: data.row_function returned None for all {total} rows. Your own must return the "
@@ -55,8 +70,8 @@ def changed(source: str, rows: Iterable[Row], function: RowFunction) -> Iterator
     )
   if dropped:
     logging.warning(
-      "data.row_function dropped %d of %d rows, starting with %s:%s.",
-      *(len(dropped), total, source, dropped[0]),
+      "data.row_function dropped %d of %d rows, starting with %s:%s.%s",
+      *(len(dropped), total, source, dropped[0], reasons),
     )
 
 

@@ -34,7 +34,7 @@ def read_prompt(row: Row, name: str) -> str | Messages:
     raise UserError(f"the prompt {name!r} is missing or empty. Fill it in or remove the row.")
   if isinstance(value, str):
     if not _CHAT_AS_TEXT.match(value):
-      return _whole(value, name)
+      return whole(value, name)
     value = _parse_chat(value, name)
   if isinstance(value, list):
     return _messages(value, name)
@@ -42,6 +42,14 @@ def read_prompt(row: Row, name: str) -> str | Messages:
     f"the prompt {name!r} is {reprlib.repr(value)}. "
     "Set data.prompt_field to a column of text or of chat messages."
   )
+
+
+def as_messages(value: Any, name: str) -> list[dict[str, Any]]:
+  """Returns the checked messages of a list, or of a cell that holds one. Anything else has none."""
+  if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
+    value = _parse_chat(value, name)
+  listed = value if isinstance(value, list) else []
+  return [_message(message, number, name) for number, message in enumerate(listed, start=1)]
 
 
 def read_answer(row: Row, name: str, required: bool) -> str | None:
@@ -57,7 +65,7 @@ def read_answer(row: Row, name: str, required: bool) -> str | None:
         f"the answer {value!r} may have a decimal comma or be a list. Write decimals as 1000.5, "
         "and lists with a space after each comma."
       )
-    return _whole(value, name)
+    return whole(value, name)
   if not is_scalar(value):
     raise UserError(
       f"the answer {name!r} is {reprlib.repr(value)}. Set data.answer_field to a column of text "
@@ -70,7 +78,7 @@ def read_answer(row: Row, name: str, required: bool) -> str | None:
   return str(value)
 
 
-def _whole(text: str, name: str) -> str:
+def whole(text: str, name: str) -> str:
   """Refuses half of a surrogate pair, which JSON can hold but no tokenizer can read."""
   try:
     text.encode()
@@ -107,7 +115,7 @@ def _python_literal(text: str) -> Any:
 
 
 def _messages(value: list[Any], name: str) -> Messages:
-  messages = [_message(message, number, name) for number, message in enumerate(value, start=1)]
+  messages = as_messages(value, name)
   if messages[-1]["role"] == "assistant":
     raise UserError(
       f"the prompt {name!r} ends with the assistant's reply, which the model would get to read. "
@@ -127,7 +135,7 @@ def _message(given: Any, number: int, name: str) -> dict[str, Any]:
   if isinstance(content, list) and all(isinstance(get(part, "text"), str) for part in content):
     content = "".join(part["text"] for part in content)
   if isinstance(content, str):
-    message["content"] = _whole(content, name)
+    message["content"] = whole(content, name)
   only_calls = content is None and role == "assistant" and message.get("tool_calls")
   if not (isinstance(role, str) and (isinstance(content, str) or only_calls)):
     raise UserError(

@@ -46,6 +46,12 @@ class Tokenizer:
     """Whether it can encode chat messages."""
     return bool(self.backend.chat_template)
 
+  @property
+  def pad_id(self) -> int | None:
+    """Its padding token, or else its end token, which is what people then pad with."""
+    pad = self.backend.pad_token_id
+    return self.backend.eos_token_id if pad is None else pad
+
   def encode(self, text: str) -> tuple[int, ...]:
     """Encodes text that continues a sequence: no token is added."""
     return tuple(self.backend.encode(text, add_special_tokens=False, verbose=False))
@@ -55,15 +61,37 @@ class Tokenizer:
 
     If the tokenizer uses a beginning token, the result starts with exactly one.
     """
-    if not isinstance(prompt, str):
-      if not self.has_chat_template:
-        raise UserError("The prompt is a chat, but the model's tokenizer has no chat template.")
-      template = _with_fixed_date(self.backend.get_chat_template())
-      prompt = self.backend.apply_chat_template(
-        list(prompt), chat_template=template, tokenize=False, add_generation_prompt=True
-      )
-    ids, bos = self.encode(str(prompt)), (self.backend.bos_token_id,)
+    ids, bos = self.encode(self._text(prompt, open_reply=True)), (self.backend.bos_token_id,)
     return bos + ids if self._adds_bos and ids[:1] != bos else ids
+
+  def encode_response(self, prompt: str | Messages, response: str) -> tuple[int, ...]:
+    """Returns the ids that the model would write after `encode_prompt`, up to its stop token.
+
+    A chat template may put words of its own round a reply, and end it with a token of its own.
+    """
+    asked, written = self._text(prompt, open_reply=True), response
+    if not isinstance(prompt, str):
+      chat = self._text([*prompt, {"role": "assistant", "content": response}])
+      if chat.startswith(asked):  # Some templates write a past turn otherwise than an open one.
+        written = chat[len(asked) :]
+    # Encoded alone, a text may gain a leading space. Together, a token may span the join.
+    start, both = self.encode(asked), self.encode(asked + written)
+    ids = both[len(start) :] if both[: len(start)] == start else self.encode(written)
+    quoted = sum(token in self.stop_ids for token in self.encode(response))
+    stops = [place for place, token in enumerate(ids) if token in self.stop_ids][quoted:]
+    return ids[: stops[0] + 1] if stops else ids + self.stop_ids[:1]
+
+  def encode_exchange(self, prompt: str | Messages, response: str, chat: bool) -> tuple[int, ...]:
+    """Encodes a prompt and its response whole, as reward models are given them.
+
+    That is through the chat template alone, or else as one text with the end token. With `chat`,
+    a text prompt is a user's message.
+    """
+    if isinstance(prompt, str) and chat and self.has_chat_template:
+      prompt = [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, str) and self.has_chat_template:
+      return self.encode(self._text([*prompt, {"role": "assistant", "content": response}]))
+    return self.encode_prompt(as_plain_text(prompt) + response) + self.stop_ids[:1]
 
   def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
     """Returns the text of `ids`."""
@@ -72,6 +100,23 @@ class Tokenizer:
       skip_special_tokens=not keep_special,
       clean_up_tokenization_spaces=False,
     )
+
+  def _text(self, prompt: str | Messages, open_reply: bool = False) -> str:
+    if isinstance(prompt, str):
+      return prompt
+    if not self.has_chat_template:
+      raise UserError("The prompt is a chat, but the model's tokenizer has no chat template.")
+    template = _with_fixed_date(self.backend.get_chat_template())
+    return self.backend.apply_chat_template(
+      list(prompt), chat_template=template, tokenize=False, add_generation_prompt=open_reply
+    )
+
+
+def as_plain_text(prompt: str | Messages) -> str:
+  """Joins a chat's messages with blank lines, for a model that has no template."""
+  if isinstance(prompt, str):
+    return prompt
+  return "\n\n".join(filter(None, (message.get("content") for message in prompt)))
 
 
 @functools.cache

@@ -145,8 +145,8 @@ def _score_head(learning_rate: float) -> Heads:
   head = scalar_head(learning_rate)
   return dataclasses.replace(
     head,
-    init=lambda *sizes: {"weight": head.init(*sizes)["weight"]},
-    apply=lambda weights, hidden, batch: head.apply({**weights, "bias": 0.0}, hidden, batch),
+    init=lambda *sizes: {"score": head.init(*sizes)["weight"]},
+    apply=lambda own, *inputs: head.apply({"weight": own["score"], "bias": 0.0}, *inputs),
   )
 
 

@@ -1,4 +1,4 @@
-"""Drops and counts the prompts that are too long. Cutting one would break its template."""
+"""Drops and counts the prompts and pairs that are too long. Cutting would break a template."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from absl import logging
 
+from rl_lm.data.pairs import is_pair
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
 from rl_lm.rollout.prompts import PromptEncoder
@@ -20,9 +21,11 @@ _LIMIT = "rollout.max_prompt_tokens, or the model's context less rollout.max_new
 
 
 def fitting(
-  name: str, examples: Sequence[Example], encode: PromptEncoder, limit: int
+  name: str, examples: Sequence[Example], encode: PromptEncoder, limit: int, response_limit: int = 0
 ) -> Sequence[Example]:
   """Returns the examples whose prompts have at most `limit` tokens.
+
+  If `response_limit` is given, each response of a pair may have at most that many.
 
   A large training set, which comes as `Examples`, may be measured as it is drawn from. A list,
   such as an evaluation set, is always measured now.
@@ -30,6 +33,8 @@ def fitting(
   if not examples:
     return examples
   encode.warn_of_misfit(examples[0])
+  if response_limit and is_pair(examples[0]):
+    examples = _short_pairs(name, examples, encode, response_limit)
   doubtful: Sequence[int] = range(len(examples))
   if isinstance(examples, Examples) and len(examples) > _MEASURED_AT_START:
     doubtful = list(itertools.islice(_doubtful(examples, encode, limit), _MEASURED_AT_START + 1))
@@ -45,9 +50,43 @@ def fitting(
     "Dropped %d of the %d prompts of %s, starting with %s: longer than %d tokens (%s).",
     *(len(over), len(examples), name, examples[min(over)].id, limit, _LIMIT),
   )
+  return _without(examples, over)
+
+
+def _short_pairs(
+  name: str, examples: Sequence[Example], encode: PromptEncoder, limit: int
+) -> Sequence[Example]:
+  """Only a response with more bytes than the limit has tokens is tokenized."""
+  count = encode.tokenizer.encode
+  room = limit - (len(encode.response(Example("a probe", "x"), "x")) - len(count("x")))
+
+  def fits(text: str) -> bool:
+    size = len(text.encode(errors="replace"))
+    return size < room or (size <= room * _LONGEST_TOKEN_BYTES and len(count(text)) <= room)
+
+  over = {
+    index
+    for index, example in enumerate(examples)
+    if is_pair(example) and not all(fits(example.fields[side]) for side in ("chosen", "rejected"))
+  }
+  if len(over) == len(examples):
+    raise UserError(
+      f"Every pair of {name} has a response longer than {limit} tokens. Raise "
+      "rollout.max_new_tokens."
+    )
+  if over:
+    logging.warning(
+      "Dropped %d of the %d pairs of %s, starting with %s: a response is longer than %d tokens "
+      "(rollout.max_new_tokens).",
+      *(len(over), len(examples), name, examples[min(over)].id, limit),
+    )
+  return _without(examples, over)
+
+
+def _without(examples: Sequence[Example], places: set[int]) -> Sequence[Example]:
   if isinstance(examples, Examples):
-    return examples.without(over)
-  return [example for index, example in enumerate(examples) if index not in over]
+    return examples.without(places)
+  return [example for index, example in enumerate(examples) if index not in places]
 
 
 def _doubtful(examples: Examples, encode: PromptEncoder, limit: int) -> Iterator[int]:

@@ -6,7 +6,7 @@ import re
 from absl import logging
 
 from rl_lm.errors import UserError
-from rl_lm.model.tokenizer import Tokenizer
+from rl_lm.model.tokenizer import Tokenizer, as_plain_text
 from rl_lm.types import Example, Messages
 
 _ROLE_MARKER = re.compile(r"<\|(?:im_start|start_header_id|user)\|>|\[INST\]|<start_of_turn>")
@@ -34,6 +34,13 @@ class PromptEncoder:
     except Exception as error:  # A chat template may raise anything at a chat it dislikes.
       raise UserError(f"{example.id}: cannot encode the prompt: {error}") from error
 
+  def response(self, example: Example, text: str) -> tuple[int, ...]:
+    """Returns the ids of `text` as the model would write it after this prompt, and then stop."""
+    try:
+      return self.tokenizer.encode_response(self._worded(example.prompt), text)
+    except Exception as error:
+      raise UserError(f"{example.id}: cannot encode the response: {error}") from error
+
   def warn_of_misfit(self, example: Example) -> None:
     """Warns if the prompt is a chat that the model has no template for, or has one's marks."""
     is_chat, has_template = not isinstance(example.prompt, str), self.tokenizer.has_chat_template
@@ -59,6 +66,4 @@ class PromptEncoder:
       asked[-1]["content"] += f"\n\n{self.instruction}"
     if self.system_prompt and messages[0]["role"] != "system":
       messages.insert(0, {"role": "system", "content": self.system_prompt})
-    if not self.tokenizer.has_chat_template:
-      return "\n\n".join(filter(None, (message.get("content") for message in messages)))
-    return messages
+    return messages if self.tokenizer.has_chat_template else as_plain_text(messages)
