@@ -35,8 +35,8 @@ def evaluate(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> d
   environment = resolve.environment_of(config)
   sets = datasets.read_sets(config, config.data.eval, "test", reward)
   _, run, encode = models.open_model(config, trained.workdir if trained else None)
-  limit = models.prompt_limit(config, run)
-  sets = {name: fitting(name, found, encode, limit) for name, found in sets.items()}
+  limits = models.prompt_limit(config, run), config.rollout.max_new_tokens
+  sets = {name: fitting(name, found, encode, *limits) for name, found in sets.items()}
   evaluator = resolve.evaluator_of(config, sets, encode, reward, environment, workdir)
   assert evaluator is not None
   _say(f"Evaluating {load_policy(config, trained, run)} with the reward {reward.name}.")
@@ -79,7 +79,8 @@ def export(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> Non
   check_inputs_are_safe(workdir, config)
   card, run, _ = models.open_model(config, trained.workdir if trained else None)
   source = load_policy(config, trained, run)
-  export_model(workdir, card, run.params["policy"], config.export.dtype, source)
+  heads = run.params.get("heads")
+  export_model(workdir, card, run.params["policy"], config.export.dtype, source, heads)
   _say(f"{source} is exported to {workdir.hf}")
 
 

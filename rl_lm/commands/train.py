@@ -144,7 +144,8 @@ def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, di
   card, run, encode = models.open_model(config, folder if folder.has_checkpoint else None)
   if generator:
     run.generator = generator(run.sampler_decoder, card.tokenizer, run.sampler_mesh)
-  fit = functools.partial(datasets.fitting, encode=encode, limit=models.prompt_limit(config, run))
+  limit, longest = models.prompt_limit(config, run), config.rollout.max_new_tokens
+  fit = functools.partial(datasets.fitting, encode=encode, limit=limit, response_limit=longest)
   tester, validator = (
     resolve.evaluator_of(
       config, {n: fit(n, s) for n, s in sets.items()}, encode, scorer, environment, folder

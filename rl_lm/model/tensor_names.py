@@ -19,8 +19,14 @@ GPT2_MODULES = {
   "down_proj": "mlp.c_proj",
   "norm": "transformer.ln_f",
   "lm_head": "lm_head",
+  "score": "score",
 }
-_OUTER_MODULES = {"embed": "model.embed_tokens", "norm": "model.norm", "lm_head": "lm_head"}
+_OUTER_MODULES = {
+  "embed": "model.embed_tokens",
+  "norm": "model.norm",
+  "lm_head": "lm_head",
+  "score": "score",
+}
 _SUFFIXES = {"bias": "bias", "lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
 
 

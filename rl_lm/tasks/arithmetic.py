@@ -38,6 +38,13 @@ def sum_choices(level: int, split: str, rng: random.Random) -> Iterator[Problem]
     yield Problem(f"{prompt}\n{listed}", "ABCD"[options.index(int(answer))])
 
 
+def sum_pairs(level: int, split: str, rng: random.Random) -> Iterator[Problem]:
+  """Yields `sums_of_three` as pairs: the sum is chosen, and a number a little higher rejected."""
+  for prompt, answer, _ in sums_of_three(level, split, rng):
+    rejected = str(int(answer) + rng.randint(1, 9))
+    yield Problem(prompt, answer, {"chosen": answer, "rejected": rejected})
+
+
 def _numbers(digits: int) -> range:
   return range(0 if digits == 1 else 10 ** (digits - 1), 10**digits)
 

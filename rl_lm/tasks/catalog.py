@@ -32,6 +32,7 @@ TASKS: Mapping[str, Task] = {
   "multiplication": Task(arithmetic.products, (2, 3, 4, 5), range(1, 101)),
   "sum_of_three": Task(arithmetic.sums_of_three, (1, 2, 3), range(1, 101)),
   "sum_choices": Task(arithmetic.sum_choices, (1, 2, 3), range(1, 101)),
+  "sum_pairs": Task(arithmetic.sum_pairs, (1, 2, 3), range(1, 101)),
   "counting": Task(counting.letter_counts, (5, 10, 14, 20, 28, 40, 80), range(2, 201)),
   "knights_knaves": Task(
     knights_knaves.puzzles, (3, 4, 5), range(2, len(knights_knaves.NAMES) + 1)

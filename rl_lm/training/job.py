@@ -1,7 +1,7 @@
 """What a recipe is given: a config with its names resolved, and the steps common to recipes."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import optax
@@ -61,12 +61,14 @@ class Job:
     if self.test:
       self.test.evaluate(self.run, self.workdir.evaluations / "test-0.json")
 
-  def finish(self) -> dict[str, Any]:
-    """Exports and evaluates the trained policy, unless that is done. Returns `eval.json`."""
-    workdir, run = self.workdir, self.run
-    export_model(
-      workdir, self.card, run.params["policy"], self.config.export.dtype, f"rl/{run.step}"
-    )
+  def finish(self, frozen: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Exports and evaluates the trained policy, unless that is done. Returns `eval.json`.
+
+    `frozen` has the results of models that RL left alone. They join the sets on both sides.
+    """
+    workdir, run, dtype = self.workdir, self.run, self.config.export.dtype
+    heads = run.params.get("heads")
+    export_model(workdir, self.card, run.params["policy"], dtype, f"rl/{run.step}", heads)
     if not self.test:
       return {}
     before, after = (workdir.evaluations / f"test-{step}.json" for step in (0, run.step))
@@ -78,5 +80,7 @@ class Job:
       if hosts.is_first():
         logging.warning("%s is gone, so the results have no `before`.", before)
       results = {"after": read_json(after)["summary"]}
+    for time in results.keys() & {"before", "after"}:
+      results[time]["sets"].update(frozen or {})
     workdir.write_results(results)
     return results
