@@ -19,3 +19,4 @@ class Stream(enum.IntEnum):
   PREFIXES = 11
   PREFIX_COIN = 12
   CANDIDATES = 13
+  JUDGED_PAIRS = 14
