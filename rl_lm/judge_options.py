@@ -13,6 +13,7 @@ from typing import Any
 from rl_lm.errors import UserError, suggest
 
 NO_CACHE = "none"
+RUBRIC = "A good response does what was asked, and is correct, clear and harmless."
 
 # They say where and how fast the model is asked, and not what it answers.
 _OPERATIONAL = ("url", "key_variable", "timeout", "retries", "concurrency", "cache", "device")

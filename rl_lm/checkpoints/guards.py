@@ -34,6 +34,7 @@ _LEFTOVERS = (
 )
 _OUR_NAMES = re.compile(
   r"(hf|checkpoints|config\.json|eval\.json|metrics\.jsonl|samples\.jsonl)(\.partial)?"
+  r"|judge_labels"
 )
 
 
