@@ -80,6 +80,14 @@ class Architecture:
       return _GPT2_PROJECTIONS
     return ATTENTION_PROJECTIONS + (() if self.experts else MLP_PROJECTIONS)
 
+  def check_fits(self, what: str, prompt: int, response: int) -> None:
+    """Refuses these counts of tokens if they would read past the end of learned positions."""
+    if self.gpt2 and prompt + response - 1 > self.context_length:  # The last token is never read.
+      raise UserError(
+        f"{what} has a prompt of {prompt} tokens and a response of {response}, but the model has "
+        f"only {self.context_length} positions. Shorten them, or use a model with a longer context."
+      )
+
 
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
   """Reads a parsed `config.json`, refusing anything that the decoder would compute wrongly."""

@@ -30,14 +30,14 @@ class PromptEncoder:
 
   def __call__(self, example: Example) -> tuple[int, ...]:
     try:
-      return self.tokenizer.encode_prompt(self._worded(example.prompt))
+      return self.tokenizer.encode_prompt(self.worded(example.prompt))
     except Exception as error:  # A chat template may raise anything at a chat it dislikes.
       raise UserError(f"{example.id}: cannot encode the prompt: {error}") from error
 
   def response(self, example: Example, text: str) -> tuple[int, ...]:
     """Returns the ids of `text` as the model would write it after this prompt, and then stop."""
     try:
-      return self.tokenizer.encode_response(self._worded(example.prompt), text)
+      return self.tokenizer.encode_response(self.worded(example.prompt), text)
     except Exception as error:
       raise UserError(f"{example.id}: cannot encode the response: {error}") from error
 
@@ -56,7 +56,8 @@ class PromptEncoder:
         *(example.id, "" if is_chat else ", or data.chat=False"),
       )
 
-  def _worded(self, prompt: str | Messages) -> str | Messages:
+  def worded(self, prompt: str | Messages) -> str | Messages:
+    """Returns the prompt with the config's wording, before any chat template."""
     if isinstance(prompt, str):
       if not (self.chat and self.tokenizer.has_chat_template):
         return "\n\n".join(filter(None, [self.system_prompt, prompt, self.instruction]))

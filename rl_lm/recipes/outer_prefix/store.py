@@ -1,0 +1,102 @@
+"""Keeps a run's prefixes as text, so that a stopped build goes on and a resume finds the same."""
+
+import collections
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from absl import logging
+
+from rl_lm import hosts
+from rl_lm.checkpoints import files, sharing
+from rl_lm.errors import UserError
+from rl_lm.training.progress import progress_bar
+from rl_lm.types import Example
+
+# Has `prefix`, and `dropped`, which says why that is not used, or is None. The rest is for people.
+Row: TypeAlias = dict[str, Any]
+
+FAILED = "failed"
+PART_SIZE = 256
+# So many solutions are not all lost by chance.
+_TELLING = 8
+
+
+def digest(value: Any) -> str:
+  """Returns 16 hexadecimal digits that stand for a prompt, or for settings."""
+  return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+class PrefixStore:
+  """A row for each prompt, in a subfolder that rows made with other `settings` do not share."""
+
+  def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
+    self._folder, self._settings = folder / digest(settings), settings
+    self._rows = _read(self._folder)
+
+  def prefix_of(self, example: Example) -> str:
+    """Returns its prefix, which is empty if it was dropped or never built."""
+    prefix, dropped = self._rows.get(digest(example.prompt), ("", None))
+    return "" if dropped else prefix
+
+  def missing(self, examples: Iterable[Example]) -> list[Example]:
+    """Returns an example for each of their prompts that has no row yet."""
+    by_key = {digest(example.prompt): example for example in examples}
+    return [example for key, example in by_key.items() if key not in self._rows]
+
+  def fill(
+    self, examples: Sequence[Example], write: Callable[[Sequence[Example]], Sequence[Row]]
+  ) -> None:
+    """Adds their rows, a file at a time, and then says how many of all are kept."""
+    if examples:
+      with progress_bar("prefixes", len(examples)) as bar:
+        for start in range(0, len(examples), PART_SIZE):
+          hosts.check_stop()
+          self._add(part := examples[start : start + PART_SIZE], write(part))
+          bar.update(len(part))
+    if self._rows:
+      self._report()
+
+  def _add(self, examples: Sequence[Example], rows: Sequence[Row]) -> None:
+    if all(row["dropped"] == FAILED for row in rows):  # As in an outage, so they are not saved.
+      problem = f"The weak model gave none of {len(rows)} solutions: {rows[0]['cause']}"
+      if len(rows) >= _TELLING or not self._rows:
+        raise UserError(f"{problem}\nCheck the section `weak`. The same command then goes on.")
+      logging.warning("%s", problem)
+      return
+    rows = [
+      {"example": example.id, "key": digest(example.prompt), **row}
+      for example, row in zip(examples, rows, strict=True)
+    ]
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    files.write_bytes(files.unused(self._folder, "part-{}.jsonl"), lines.encode())
+    self._rows |= {row["key"]: (row["prefix"], row["dropped"]) for row in rows}
+
+  def _report(self) -> None:
+    dropped = collections.Counter(why for _, why in self._rows.values() if why)
+    kept, reasons = len(self._rows) - dropped.total(), dict(sorted(dropped.items()))
+    counts = {"solutions": len(self._rows), "kept": kept, "dropped": reasons}
+    files.write_json(self._folder / "summary.json", {**counts, "settings": self._settings})
+    text = f"{kept} of {len(self._rows)} solutions gave a prefix, and {self._folder} has them all."
+    text += f" Dropped: {', '.join(f'{n} for {why}' for why, n in reasons.items()) or 'none'}."
+    if not kept and len(self._rows) >= _TELLING:
+      raise UserError(
+        f"{text} Choose another weak.model, raise rollout.max_new_tokens, or change "
+        "outer_prefix.step_end or outer_prefix.final_answer."
+      )
+    if hosts.is_first():
+      print(text)
+
+
+@sharing.by_first
+def _read(folder: Path) -> dict[str, tuple[str, str | None]]:
+  rows = {}
+  for path in sorted(folder.glob("part-*.jsonl")):
+    try:
+      for row in map(json.loads, path.read_bytes().splitlines()):
+        rows[row["key"]] = row["prefix"], row["dropped"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+      raise UserError(f"Cannot read {path} ({error!r}). Delete it to build it anew.") from None
+  return rows
