@@ -20,6 +20,7 @@ def get_config(variant: str = "") -> ConfigDict:
   config.ilql = ConfigDict(
     dict(
       discount=0.99,
+      trace_decay=0.0,
       expectile=0.7,
       cql_coefficient=0.01,
       likelihood_coefficient=1.0,

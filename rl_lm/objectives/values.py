@@ -43,6 +43,31 @@ def next_values(values: Array, batch: Batch) -> jax.Array:
   return jnp.where(goes_on, at_following(values, 0), 0)
 
 
+def q_targets(
+  rewards: Array,
+  values: Array,
+  batch: Batch,
+  discount: jax.Array | float,
+  trace_decay: jax.Array | float | None = None,
+) -> jax.Array:
+  """Returns r + discount * V(s') as a constant, shape [R, L].
+
+  With a `trace_decay`, that share of V(s') gives way to the next token's target: a lambda-return.
+  """
+  rewards, after = jnp.where(batch.mask, rewards, 0), next_values(values, batch)
+  if trace_decay is None:
+    return jax.lax.stop_gradient(rewards + discount * after)
+  own = rewards + discount * (1 - trace_decay) * after
+  goes_on = next_values(jnp.ones(batch.mask.shape), batch)
+  passed = jnp.where(batch.mask, discount * trace_decay * goes_on, 1)
+
+  def step(later: jax.Array, here: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    return (here[0] + here[1] * later,) * 2
+
+  _, targets = jax.lax.scan(step, 0 * own[:, 0], (own.T, passed.T), reverse=True)
+  return jax.lax.stop_gradient(jnp.where(batch.mask, targets.T, 0))
+
+
 def ilql_logits(
   logits: jax.Array, q: jax.Array, value: jax.Array, beta: jax.Array | float
 ) -> jax.Array:

@@ -25,7 +25,7 @@ from rl_lm.model.products import contract, project_few
 from rl_lm.model.token_stats import CHUNK, Readout, token_stats
 from rl_lm.objectives.advantages import ADVANTAGES
 from rl_lm.objectives.segments import tally, weighted_total
-from rl_lm.objectives.values import expectile_loss, ilql_logits, next_values
+from rl_lm.objectives.values import expectile_loss, ilql_logits, q_targets
 from rl_lm.optim.optimizers import BoundedOptimizer
 from rl_lm.programs import build_once
 from rl_lm.rollout.collector import GroupCollector
@@ -41,6 +41,7 @@ def ilql_objective(
   *,
   config: ConfigDict | None = None,
   discount: float = 0.99,
+  trace_decay: float = 0.0,
   expectile: float = 0.7,
   cql_coefficient: float = 0.01,
   likelihood_coefficient: float = 1.0,
@@ -54,6 +55,8 @@ def ilql_objective(
   Args:
     config: The run's, for its reduction.
     discount: Gamma, for each token that the policy chose.
+    trace_decay: Lambda. At 0, as in the paper, Q learns from the next state's V. At 1 it learns
+      from the logged return, which is quicker but never joins the good parts of two responses.
     expectile: Tau. At 0.5, V is the behaviour's own value; towards 1, that of its best actions.
     cql_coefficient: c, which pushes down the values of tokens that the data never shows.
     likelihood_coefficient: The weight of the behaviour model's loss.
@@ -76,6 +79,8 @@ def ilql_objective(
   for name, share in dict(discount=discount, polyak=polyak).items():
     if not 0 < share <= 1:
       raise ValueError(f"{name} must be above 0 and at most 1, but is {share}.")
+  if not 0 <= trace_decay <= 1:
+    raise ValueError(f"trace_decay must be from 0 to 1, but is {trace_decay}.")
   if not 0 < expectile < 1:
     raise ValueError(f"expectile must lie between 0 and 1, but is {expectile}.")
   return build_once(
@@ -86,6 +91,7 @@ def ilql_objective(
     expectile=expectile,
     cql=cql_coefficient,
     likelihood=likelihood_coefficient,
+    **({"trace_decay": trace_decay} if trace_decay else {}),
   )
 
 
@@ -97,11 +103,12 @@ def _loss(
   stats: TokenStats, batch: Batch, coefficients: Mapping[str, jax.Array]
 ) -> tuple[jax.Array, Mapping[str, Tally]]:
   assert stats.heads is not None
-  named = {**stats.heads, "nll": -stats.logprob, "reward": batch.advantage}
+  named = {**stats.heads, "nll": -stats.logprob}
   # Masking only the result is too late, as the backward pass multiplies 0 by NaN.
   x = {name: jnp.where(batch.mask, values, 0) for name, values in named.items()}
-  after = next_values(jax.lax.stop_gradient(x["value"]), batch)
-  q_loss = sum((x["reward"] + coefficients["discount"] * after - x[q]) ** 2 for q in _TWINS)
+  decays = coefficients["discount"], coefficients.get("trace_decay")
+  target = q_targets(batch.advantage, x["value"], batch, *decays)
+  q_loss = (target - x["q1"]) ** 2 + (target - x["q2"]) ** 2
   value_loss = expectile_loss(x["value"], x["slow_q"], coefficients["expectile"])
   losses = q_loss + value_loss + coefficients["cql"] * x["cql_loss"]
   losses += coefficients["likelihood"] * x["nll"]

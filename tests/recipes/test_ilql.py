@@ -183,8 +183,8 @@ def test_eval_and_sample_are_guided_but_the_export_is_not(trained, tmp_path, cap
 
 def test_a_resumed_run_is_the_unbroken_one(trained, tmp_path):
   workdir = shutil.copytree(trained, tmp_path / "run")
-  for written_last in ("checkpoints/rl/200", "hf"):
-    shutil.rmtree(workdir / written_last)
+  for written_last in ("checkpoints/rl/200", "exports", "evaluations", "hf"):
+    shutil.rmtree(workdir / written_last, ignore_errors=True)
   rl_lm.train(workdir / "config.json", workdir)
   assert read_lines(workdir / "metrics.jsonl") == read_lines(trained / "metrics.jsonl")
 
