@@ -34,6 +34,6 @@ def get_config(variant: str = "") -> ConfigDict:
   if "target" in words:
     config.rl.hooks = ("target_entropy",)
     config.target_entropy = ConfigDict(
-      dict(target=0.0, gain=4.0, integral_gain=0.4, narrowest=0.02, widest=2.0)
+      dict(target=0.0, gain=10.0, integral_gain=0.5, narrowest=0.02, widest=2.0)
     )
   return shrink(config, "tiny" if "tiny" in words else "")

@@ -77,8 +77,8 @@ class TargetEntropy:
   """
 
   target: float = 0.0
-  gain: float = 4.0
-  integral_gain: float = 0.4
+  gain: float = 10.0
+  integral_gain: float = 0.5
   narrowest: float = 0.02
   widest: float = 2.0
   config: dataclasses.InitVar[ConfigDict | None] = None

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import math
 import types
@@ -14,6 +15,7 @@ from rl_lm.errors import UserError
 from rl_lm.main import main
 from rl_lm.objectives import policy_objective
 from rl_lm.recipes.clip_entropy import RandomReward, TargetEntropy
+from rl_lm.types import Tally
 from tests.commands.conftest import command, read_lines, small_config
 from tests.helpers import episode
 from tests.objectives.packing import differentiate, means, pack
@@ -112,10 +114,10 @@ def test_the_controller_follows_its_rule():
   assert control(TargetEntropy(**options), [2.0], (0.15, INF))[1] == pytest.approx((0.15, 0.8))
 
 
-@pytest.mark.parametrize(("entropy", "widths"), [(0.9, (0.02, 2)), (1.1, (2, 0.02))])
+@pytest.mark.parametrize(("entropy", "widths"), [(0.96, (0.02, 2)), (1.04, (2, 0.02))])
 def test_a_target_out_of_reach_stops_at_the_bounds_and_winds_nothing_up(entropy, widths):
   assert control(TargetEntropy(target=1.0), [entropy] * 500)[1] == pytest.approx(widths)
-  soon, late = (control(TargetEntropy(target=1.0), [entropy] * n + [1.0])[0] for n in (20, 500))
+  soon, late = (control(TargetEntropy(target=1.0), [entropy] * n + [1.0])[0] for n in (40, 500))
   assert abs(soon[-1]) == abs(late[-1]) == pytest.approx(0.6)
 
 
@@ -162,7 +164,7 @@ def test_an_infinite_width_survives_flags_files_and_a_resume(tmp_path, monkeypat
   assert "Infinity" in Path("run/report.html").read_text()
 
 
-def test_random_rewards_and_the_controller_resume_exactly_on_stale_batches(tmp_path):
+def test_moved_widths_reach_the_loss_without_a_new_trace_and_resume_exactly(tmp_path):
   keys = {
     "reward.name": "random",
     "random.distribution": "normal",
@@ -171,13 +173,25 @@ def test_random_rewards_and_the_controller_resume_exactly_on_stale_batches(tmp_p
     "rollout.max_staleness": 1,
   }
   config = changed(small_config(tmp_path), keys)
-  rl_lm.train(config, whole := tmp_path / "whole")
-  rl_lm.train(changed(config, {"rl.steps": 3}), broken := tmp_path / "broken")
-  rl_lm.train(config, broken)
+  plain, traced = policy_objective(), []
+
+  def loss(stats, batch, coefficients):
+    traced.append(batch.mask.shape)
+    value, metrics = plain.loss(stats, batch, coefficients)
+    return value, metrics | {name: Tally(width, 1) for name, width in coefficients.items()}
+
+  train = functools.partial(rl_lm.train, objective=dataclasses.replace(plain, loss=loss))
+  train(config, whole := tmp_path / "whole")
+  assert len(traced) == len(set(traced))
+  train(changed(config, {"rl.steps": 3}), broken := tmp_path / "broken")
+  train(config, broken)
 
   for name in ("hf/model.safetensors", "samples.jsonl"):
     assert (broken / name).read_bytes() == (whole / name).read_bytes()
   lines = read_lines(whole / "metrics.jsonl")
   assert read_lines(broken / "metrics.jsonl") == lines
-  assert len({line["target_entropy/clip_low"] for line in lines}) > 2
+  for name in ("clip_low", "clip_high"):
+    chosen = [line[f"target_entropy/{name}"] for line in lines]
+    assert len(set(chosen)) > 2
+    assert [line[name] for line in lines] == pytest.approx([0.2, *chosen[:-1]])
   assert len({sample["reward"] for sample in read_lines(whole / "samples.jsonl")}) == 4 * 2 * 4
