@@ -1,0 +1,123 @@
+"""The preference recipes whole, on pairs in which `a` is always better than `b`."""
+
+import json
+import shutil
+
+import pytest
+
+import rl_lm
+from rl_lm.config import changed
+from rl_lm.errors import UserError
+from rl_lm.main import main
+from rl_lm.recipes.rlhf import rlhf_from
+from rl_lm.training.stage import Stage
+from tests.commands.conftest import read_lines, write_rows
+from tests.helpers import oracle
+
+ASKED = []
+
+
+def small(name, folder, changes=None):
+  rows = [{"prompt": f"{n}=", "chosen": "a" * (1 + n % 3), "rejected": "bb"} for n in range(30)]
+  path = write_rows(folder / "pairs.jsonl", [*rows, rows[0] | {"rejected": "b" * 9}])
+  keys = {
+    "model": {"name": "scratch", "scratch": {"layers": 1, "width": 16, "heads": 2}},
+    "data": {"train": f"{path}@train", "eval": f"{path}@test"},
+    "rollout": {"prompts_per_step": 4, "max_new_tokens": 8},
+    "optimizer": {"learning_rate": 1e-2, "measure_spectrum_every": 0},
+    "rl.steps": 3,
+    "mesh.data": 1,
+  }
+  if name == "rlhf":
+    keys |= {"supervised": {"steps": 2, "batch_size": 4}}
+    keys |= {"rlhf": {"reward_steps": 3, "pairs_per_step": 4, "reward_learning_rate": 1e-2}}
+  return changed(changed(rl_lm.load_config(name), keys), changes or {})
+
+
+def check_modes(workdir, results):
+  """A new export and a new evaluation must repeat training's own."""
+  weights = (workdir / "hf/model.safetensors").read_bytes()
+  shutil.rmtree(workdir / "hf")
+  for mode in ("export", "eval"):
+    assert main([f"--mode={mode}", f"--workdir={workdir}"]) == 0
+  assert (workdir / "hf/model.safetensors").read_bytes() == weights
+  again = json.loads((workdir / "eval.json").read_text())["after"]
+  assert again["sets"]["test"] == results["after"]["sets"]["test"]
+
+
+def test_dpo_learns_to_rank_held_out_pairs(tmp_path, capsys):
+  results = rl_lm.train(small("dpo", tmp_path), workdir := tmp_path / "run")
+  assert (results["before"]["abstain"], results["after"]["correct"]) == (1, 1)
+  first, *_, last = read_lines(workdir / "metrics.jsonl")
+  assert first["loss"] == pytest.approx(0.6931, abs=1e-4) and last["margin"] > 0 < last["entropy"]
+  check_modes(workdir, results)
+  assert main(["--mode=sample", f"--workdir={workdir}", "--prompt=1="]) == 0
+  assert json.loads(capsys.readouterr().out.splitlines()[-1])["prompt"] == "1="
+
+
+def test_transformers_gives_an_exported_reward_model_the_same_scores(tmp_path):
+  config = small("reward_model", tmp_path, {"model.lora.rank": 2, "rl.steps": 6})
+  results = rl_lm.train(config, workdir := tmp_path / "run")
+  assert (results["before"]["abstain"], results["after"]["correct"]) == (1, 1)
+  check_modes(workdir, results)
+  assert not (workdir / "hf/adapter").exists()
+  transformers = oracle() and oracle("transformers")
+  tokenizer = transformers.AutoTokenizer.from_pretrained(workdir / "hf")
+  model = transformers.AutoModelForSequenceClassification.from_pretrained(workdir / "hf")
+  saved = json.loads((workdir / "evaluations/test-6.json").read_text())["samples"]["test"]
+  texts = [pick["prompt"] + pick["answer"] + tokenizer.eos_token for (pick,) in saved]
+  scores = model(**tokenizer(texts, padding=True, return_tensors="pt")).logits[:, 0].tolist()
+  assert scores == pytest.approx([pick["parts"]["chosen"] for (pick,) in saved], abs=1e-5)
+
+
+def recording(job):
+  def pairs():
+    ASKED.append(sorted(job.run.params))
+    return job.examples
+
+  return rlhf_from(job, pairs, **job.config.rlhf)
+
+
+def test_rlhf_stopped_in_every_stage_ends_as_an_unbroken_run(tmp_path, monkeypatch):
+  config = small("rlhf", tmp_path, {"checkpoint.every": 1, "rollout.max_staleness": 1})
+  results = rl_lm.train(config, whole := tmp_path / "whole")
+  assert results["after"]["sets"]["reward_model/test"]["correct"] == 1
+  assert "reward_model/test" in (whole / "report.html").read_text()
+
+  log, stops = Stage.log, [("supervised", 2), ("reward_model", 2), ("rl", 1), ("rl", 3)]
+
+  def log_or_stop(stage, *arguments):
+    log(stage, *arguments)
+    if stops[:1] == [(stage.name, stage._state.run.step)]:
+      raise InterruptedError(stops.pop(0))
+
+  monkeypatch.setattr(Stage, "log", log_or_stop)
+  config.recipe, broken = f"{__name__}:recording", tmp_path / "broken"
+  ASKED.clear()
+  while stops:
+    with pytest.raises(InterruptedError):
+      rl_lm.train(config, broken)
+  assert ASKED == [["policy"]] * 2
+  shutil.rmtree(broken / "reward_model/hf")  # It is made again from its checkpoint.
+  assert rl_lm.train(config, broken) == results
+  for stage in ("", "reward_model", "supervised"):
+    assert read_lines(broken / stage / "metrics.jsonl") == read_lines(
+      whole / stage / "metrics.jsonl"
+    )
+  for name in ("hf/model.safetensors", "reward_model/hf/model.safetensors"):
+    assert (broken / name).read_bytes() == (whole / name).read_bytes()
+  check_modes(whole, results)
+
+
+@pytest.mark.parametrize(
+  ("change", "named"),
+  [
+    ({"reward.name": "none"}, "nothing reads"),
+    ({"rlhf.reward_steps": 0}, "at least 1"),
+    ({"bradley_terry.margin": -1.0}, "margin"),
+  ],
+)
+def test_rlhf_refuses_a_bad_setting_before_any_stage(tmp_path, change, named):
+  with pytest.raises(UserError, match=named):
+    rl_lm.train(small("rlhf", tmp_path, change), tmp_path / "run")
+  assert not (tmp_path / "run/supervised").exists()
