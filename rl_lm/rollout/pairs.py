@@ -57,6 +57,9 @@ def compare_pairs(collect: GroupCollector, *, config: ConfigDict) -> Collector:
   return compare
 
 
+vars(compare_pairs).update(only_evaluates=True)
+
+
 def decided(examples: Sequence[Example]) -> list[Example]:
   """Returns the pairs in which one response is labelled better."""
   kept = [example for example in examples if pair_of(example).probability > 0.5]

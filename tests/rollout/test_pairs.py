@@ -16,7 +16,8 @@ from tests.helpers import picked, plain_logprobs, random_params, tiny_card, tiny
 
 TEMPLATE = (
   "{% for m in messages %}[{{ m.role }}]{% if m.role == 'assistant' %}BEFORE{% endif %}"
-  "{{ m.content | trim }}<|end|> {% endfor %}{% if add_generation_prompt %}[assistant]OPEN{% endif %}"
+  "{{ m.content | trim }}<|end|> {% endfor %}"
+  "{% if add_generation_prompt %}[assistant]OPEN{% endif %}"
 )
 
 
