@@ -9,6 +9,7 @@ import contextlib
 import email.utils
 import logging
 import os
+import re
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -29,6 +30,7 @@ LOOP = "judges"
 _BACKOFF = tenacity.wait_exponential(0.5, max=30) + tenacity.wait_random(0, 0.5)
 _LONGEST_PAUSE = 300
 _GIVE_UP_AFTER = 8
+_NO_LOGPROBS = re.compile(r"(?=.*logprobs).*\b(?:not |un)(?:allowed|supported)", re.IGNORECASE)
 
 
 class RequestError(Exception):
@@ -127,6 +129,8 @@ class Client:
   def _error_for(self, response: httpx2.Response) -> RequestError:
     status, section = response.status_code, self._section
     answered = f"{self._options.url} answered {status}"
+    if status in (403, 500, 501) and _NO_LOGPROBS.match(" ".join(response.text.split())):
+      return Rejected(f"{answered}, as it gives no logprobs.")
     if status in (401, 403):  # These often quote the key, partly masked.
       return RequestError(
         f"{answered}. Set {section}.key_variable to the name of an environment variable that holds "

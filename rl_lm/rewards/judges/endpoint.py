@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from absl import logging
 
 from rl_lm.errors import UserError
 from rl_lm.judge_options import JudgeOptions
@@ -32,6 +33,7 @@ _Body = dict[str, Any]
 
 # Room for a model that says a few words around its verdict.
 _VERDICT_TOKENS = 16
+_GUESS = ""  # It is in every refusal, so its fallback is tried last, whatever the server says.
 
 
 def _without(body: _Body, *fields: str) -> _Body:
@@ -46,7 +48,7 @@ _FALLBACKS: Mapping[str, Callable[[_Body], _Body]] = {
   "seed": lambda body: _without(body, "seed"),
   "stop": lambda body: _without(body, "stop"),
   "logprobs": lambda body: body | {"top_logprobs": 5} if "top_logprobs" in body else body,
-  "": lambda body: _without(body, "logprobs", "top_logprobs"),
+  _GUESS: lambda body: _without(body, "logprobs", "top_logprobs"),
 }
 
 
@@ -60,6 +62,7 @@ class EndpointJudge:
     self._options, self._section = options, section
     self._client, self._cache = Client(options, section), Cache(options.cache)
     self._needed: set[str] = set()
+    self._warned = False
 
   def check_ready(self) -> None:
     """Asks for one token, so that a wrong address, name or key shows before any work is done."""
@@ -108,6 +111,9 @@ class EndpointJudge:
     def read(reply: Reply, tokens: Sequence[Token]) -> Any:
       if (found := read_probabilities(reply, tokens, verdicts)) is None:
         return Failure(f"The reply {reply.text!r:.200} is not one of {', '.join(verdicts)}.")
+      if not tokens and not self._warned:
+        self._warned = True
+        logging.warning("%s gives no log-probs, so each verdict counts in full.", self._options.url)
       return found.tolist()
 
     return self._answers(bodies, verdicts, read, lambda kept: np.reshape(kept, len(verdicts)))
@@ -159,18 +165,20 @@ class EndpointJudge:
   async def _send(self, body: _Body, retries: int) -> tuple[Reply, list[Token]]:
     path = "chat/completions" if "messages" in body else "completions"
     async with self._client.turn():
-      used = set(self._needed)
+      used, refusal = set(self._needed), ""
       while True:
         sent = _changed(body, used)
         try:
           completion = await self._client.post(path, sent, _read_completion, retries)
         except Rejected as error:
-          named = (word for word in _FALLBACKS if word in str(error).lower())
+          refusal = str(error).lower()
+          named = (word for word in _FALLBACKS if word in refusal)
           if (word := next((w for w in named if _changed(body, used | {w}) != sent), None)) is None:
             raise
           used.add(word)
         else:
-          self._needed |= used  # Only now, as the refusal may have had another cause.
+          # Only now, as the refusal may have had another cause. A guess is never kept.
+          self._needed |= used if "logprobs" in refusal else used - {_GUESS}
           return completion
 
 

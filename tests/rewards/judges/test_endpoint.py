@@ -93,17 +93,26 @@ def test_log_probs_are_read_in_both_layouts(server):
   np.testing.assert_allclose(found, [[0.75, 0.25], [0.25, 0.75]])
 
 
-def test_a_server_that_refuses_fields_still_gives_verdicts_and_is_not_asked_for_them_again(server):
+@pytest.mark.parametrize("code", [422, 403, 500])
+def test_a_server_that_refuses_fields_still_gives_verdicts_and_is_spared_them(server, code, caplog):
   def answer(request):
     if "max_tokens" in request.body:
       return request.reply(400, "Use max_completion_tokens.")
-    return request.reply(422, "No logprobs.") if "logprobs" in request.body else completion("B.")
+    if "logprobs" in request.body:
+      return request.reply(code, "logprobs is not supported.")
+    return completion("B.")
 
   server.answer, judge = answer, judge_of(server)
   np.testing.assert_array_equal(judge.probabilities(chats(1), AB), [[0, 1]])
   assert [r.body.get("top_logprobs") for r in server.requests] == [20, 20, 5, None]
   np.testing.assert_array_equal(judge.probabilities(chats(2), AB), [[0, 1]])
-  assert len(server.requests) == 5
+  assert len(server.requests) == 5 and caplog.text.count("gives no log-probs") == 1
+
+
+def test_a_refusal_that_names_no_field_costs_only_that_request_its_log_probs(server):
+  server.script, judge = [status(400)], judge_of(server, concurrency=1)
+  np.testing.assert_array_equal(judge.probabilities(chats(1, 2), AB), [[1, 0]] * 2)
+  assert ["logprobs" in request.body for request in server.requests] == [True, False, True]
 
 
 def test_a_refused_prompt_fails_alone_and_costs_no_other_its_log_probs(server):
