@@ -65,3 +65,19 @@ def test_its_baseline_takes_off_each_groups_mean():
 def test_impossible_options_are_refused(options):
   with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
     Gae(**options)
+
+
+def test_with_kl_in_the_reward_a_bandits_best_policy_has_no_advantage_left():
+  reference, rewards, beta = np.array([0.5, 0.3, 0.2]), np.array([0.0, 1.0, 0.5]), 0.4
+  best = reference * np.exp(rewards / beta)
+
+  def advantages(policy):
+    arms = [
+      episode([1], [1], reward, sampler_logprob=np.log(p), reference_logprob=np.log(q), old_value=0)
+      for reward, p, q in zip(rewards, policy / policy.sum(), reference, strict=True)
+    ]
+    [found] = Gae(kl_coefficient=beta, whiten=False)([arms])
+    return np.ravel([arm["advantage"] for arm in found])
+
+  assert np.ptp(advantages(best)) < 1e-5
+  assert_allclose(advantages(reference), rewards, atol=1e-6)
