@@ -18,6 +18,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.supervised.data = config.data.train
     config.data.train = config.data.eval = "task:sum_pairs"
   else:
-    config.data.row_function = "preference_pair"
+    config.data.row_function, config.supervised.target_field = "preference_pair", "chosen"
     config.rollout.update(prompts_per_step=32, max_new_tokens=512)
   return config

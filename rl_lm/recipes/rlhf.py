@@ -16,7 +16,7 @@ from rl_lm.evaluation.report import write_report
 from rl_lm.recipes.rlvr import rlvr, warm_start
 from rl_lm.rewards.reward_model import STAGE, RewardModel
 from rl_lm.rollout.collector import GroupCollector
-from rl_lm.rollout.pairs import compare_pairs
+from rl_lm.rollout.pairs import check_pairs, compare_pairs
 from rl_lm.sampling import SamplingParams
 from rl_lm.training.evaluator import Evaluator
 from rl_lm.training.job import Job
@@ -31,7 +31,6 @@ def train_reward_model(job: Job) -> dict[str, Any]:
   """Trains `model.name` and a score head on pairs. `hf/` is then a sequence classifier."""
   if job.config.objective.name != "bradley_terry":
     raise UserError("The recipe train_reward_model needs objective.name=bradley_terry. Set it.")
-  pair_of(job.examples[0])
   return rlvr(job)
 
 
@@ -39,7 +38,7 @@ def rlhf(
   job: Job, *, reward_steps: int = 100, pairs_per_step: int = 32, reward_learning_rate: float = 1e-5
 ) -> dict[str, Any]:
   """Runs `rlhf_from` on the pairs of `data.train`."""
-  pair_of(job.examples[0])
+  check_pairs(job.examples)
   return rlhf_from(
     job,
     lambda: job.examples,

@@ -19,6 +19,8 @@ from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seams import Collector, Handle
 from rl_lm.types import Episode, Example, Group, Outcome, Score
 
+# To read all of a large set would tokenize its prompts.
+_CHECKED_AT_START = 1000
 _OUTCOME_BY_SIGN = {1: Outcome.CORRECT, 0: Outcome.ABSTAIN, -1: Outcome.WRONG}
 
 
@@ -38,6 +40,7 @@ def pairs(collect: GroupCollector, *, config: ConfigDict) -> Collector:
   def replay(examples: Sequence[Example], run: Handle) -> list[Group]:
     return [_group(example, encode, config, run) for example in examples]
 
+  vars(replay).update(check_examples=check_pairs)
   return replay
 
 
@@ -58,6 +61,12 @@ def compare_pairs(collect: GroupCollector, *, config: ConfigDict) -> Collector:
 
 
 vars(compare_pairs).update(only_evaluates=True)
+
+
+def check_pairs(examples: Sequence[Example]) -> None:
+  """Raises a `UserError` if the first examples are not pairs, before any weights are loaded."""
+  for example in itertools.islice(examples, _CHECKED_AT_START):
+    pair_of(example)
 
 
 def decided(examples: Sequence[Example]) -> list[Example]:

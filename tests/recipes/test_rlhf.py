@@ -1,5 +1,6 @@
 """The preference recipes whole, on pairs in which `a` is always better than `b`."""
 
+import dataclasses
 import json
 import shutil
 
@@ -10,9 +11,11 @@ from rl_lm.config import changed
 from rl_lm.errors import UserError
 from rl_lm.main import main
 from rl_lm.recipes.rlhf import rlhf_from
+from rl_lm.rewards.reward_model import RewardModel
 from rl_lm.training.stage import Stage
+from rl_lm.types import Example
 from tests.commands.conftest import read_lines, write_rows
-from tests.helpers import oracle
+from tests.helpers import episode, oracle
 
 ASKED = []
 
@@ -35,12 +38,14 @@ def small(name, folder, changes=None):
 
 
 def check_modes(workdir, results):
-  """A new export and a new evaluation must repeat training's own."""
+  """A new export, evaluation and report must repeat training's own."""
   weights = (workdir / "hf/model.safetensors").read_bytes()
   shutil.rmtree(workdir / "hf")
-  for mode in ("export", "eval"):
+  (workdir / "report.html").unlink()
+  for mode in ("export", "report", "eval"):
     assert main([f"--mode={mode}", f"--workdir={workdir}"]) == 0
   assert (workdir / "hf/model.safetensors").read_bytes() == weights
+  assert (workdir / "report.html").exists()
   again = json.loads((workdir / "eval.json").read_text())["after"]
   assert again["sets"]["test"] == results["after"]["sets"]["test"]
 
@@ -68,6 +73,13 @@ def test_transformers_gives_an_exported_reward_model_the_same_scores(tmp_path):
   texts = [pick["prompt"] + pick["answer"] + tokenizer.eos_token for (pick,) in saved]
   scores = model(**tokenizer(texts, padding=True, return_tensors="pt")).logits[:, 0].tolist()
   assert scores == pytest.approx([pick["parts"]["chosen"] for (pick,) in saved], abs=1e-5)
+
+  reward = RewardModel(str(workdir / "hf"), config=config)
+  answered = [
+    dataclasses.replace(episode([1], [1]), example=Example("d:1", x["prompt"]), text=x["answer"])
+    for (x,) in saved
+  ]
+  assert [score.total for score in reward(answered)] == pytest.approx(scores, abs=1e-5)
 
 
 def recording(job):
@@ -121,3 +133,13 @@ def test_rlhf_refuses_a_bad_setting_before_any_stage(tmp_path, change, named):
   with pytest.raises(UserError, match=named):
     rl_lm.train(small("rlhf", tmp_path, change), tmp_path / "run")
   assert not (tmp_path / "run/supervised").exists()
+
+
+@pytest.mark.parametrize("name", ["dpo", "reward_model", "rlhf"])
+def test_rows_that_are_no_pairs_are_refused_before_any_stage(tmp_path, name):
+  rows = [{"prompt": "Q", "chosen": "a", "rejected": "b"}, {"prompt": "R", "chosen": "a"}]
+  path = write_rows(tmp_path / "mixed.jsonl", rows)
+  config = small(name, tmp_path, {"data": {"train": str(path), "eval": "", "row_function": ""}})
+  with pytest.raises(UserError, match=r"mixed.jsonl:2 has no `chosen` and `rejected`"):
+    rl_lm.train(config, tmp_path / "run")
+  assert not list(tmp_path.glob("run/**/metrics.jsonl"))
