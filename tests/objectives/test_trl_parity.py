@@ -130,7 +130,9 @@ class Trl:
       rows,
       reward_funcs=lambda completions, **kwargs: rewards,
     )
-    sampled = [row[mask].tolist() for row, mask in zip(LOGPROBS["sampler_logprob"], MASK, strict=True)]
+    sampled = [
+      row[mask].tolist() for row, mask in zip(LOGPROBS["sampler_logprob"], MASK, strict=True)
+    ]
     written = (COMPLETIONS, sampled, None) if kind == "GRPO" else COMPLETIONS
     trainer._generate_single_turn = lambda *arguments: written
     answer_with(trainer.model, LOGPROBS["old_logprob"])
