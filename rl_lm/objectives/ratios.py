@@ -63,14 +63,3 @@ def effective_shares(means: Mapping[str, float]) -> dict[str, float]:
     for name, mean in means.items()
     if (square := means.get(f"{name}_squared")) is not None
   }
-
-
-def truncated_importance_weights(log_weight: jax.Array, cap: float = 2.0) -> jax.Array:
-  """Returns min(w, cap) as a constant, to multiply a token loss by.
-
-  Args:
-    log_weight: log pi_old - log pi_sampler at each token, or its `episode_sum` for one weight
-      per episode.
-    cap: The largest weight.
-  """
-  return jax.lax.stop_gradient(jnp.minimum(jnp.exp(log_weight), cap))

@@ -27,6 +27,8 @@ POLICIES = {
   "gspo": dict(ratio=o.gspo_ratio),
   "cispo": dict(surrogate=o.cispo_surrogate(cap=1.2)),
   "dual_clip": dict(surrogate=o.dual_clip_surrogate(cap=1.3)),
+  "tic": dict(ratio=o.trajectory_ratio, surrogate=o.capped_surrogate()),
+  "corrected": dict(surrogate=o.reinforce_surrogate, correction=o.truncated_importance(cap=1.2)),
   **{name: dict(kl_coefficient=0.1, kl_estimator=name) for name in o.KL_ESTIMATORS},
   **{name: dict(trust_region=o.trust_region(name, **LIMITS[name])) for name in o.CRITERIA},
 }

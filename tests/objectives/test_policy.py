@@ -119,7 +119,7 @@ def test_an_objective_asks_for_exactly_what_it_uses(options, needs, coefficients
 
   stats, batch = pack([episode | dict(advantage=0.0) for episode in random_episodes()])
   _, _, gradient = differentiate(objective)(stats, batch)
-  assert any(leaf.any() for leaf in gradient) == objective.needs_zero_advantages
+  assert any(leaf.any() for leaf in jax.tree.leaves(gradient)) == objective.needs_zero_advantages
 
 
 @pytest.mark.parametrize("filler", [np.nan, np.inf, -np.inf])

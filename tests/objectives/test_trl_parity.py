@@ -109,7 +109,7 @@ class Trl:
   def trainer(self, kind, settings, rows, **arguments):
     trl = oracle("trl")
     options = dict(output_dir=self.output, use_cpu=True, bf16=False, report_to="none")
-    options |= dict(per_device_train_batch_size=len(rows), gradient_checkpointing=False)
+    options |= dict(per_device_train_batch_size=len(rows), activation_checkpointing=False)
     trainer = getattr(trl, f"{kind}Trainer")(
       self.folder,
       args=getattr(trl, f"{kind}Config")(**options, **settings),
@@ -245,7 +245,7 @@ def test_advantages(trl, kind, settings, estimator):
 @pytest.mark.parametrize("beta", [0.1, 0.5])
 @pytest.mark.parametrize("name, loss_type", [("dpo", "sigmoid"), ("ipo", "ipo")])
 def test_preference_losses(trl, name, loss_type, beta):
-  config = changed(load_config("dpo"), {"objective.name": name, f"{name}.beta": beta})
+  config = changed(load_config(name), {f"{name}.beta": beta})
   ours = our_loss(config, our_episodes(config, [1, 0] * (len(LENGTHS) // 2), size=2))
 
   rows = [{"prompt": "ab", "chosen": "c", "rejected": "d"}]

@@ -117,6 +117,15 @@ def test_rejection_removes_every_term_and_keeps_the_denominator(transform):
   assert_array_equal(totals(1, 1), 0)
 
 
+def test_an_episode_that_the_sampler_did_not_draw_is_neither_judged_nor_measured():
+  far = with_ratios([3, 3]) | dict(sampler_kl=1.0)
+  stats, batch = pack([far | dict(off_policy=flag) for flag in (0, 1)])
+  objective = policy_objective(trust_region=trust_region("max"))
+  _, metrics, gradient = differentiate(objective)(stats, batch)
+  assert_array_equal(gradient.logprob[batch.mask], [0, 0, -0.25, -0.25])
+  assert_array_equal([metrics["acceptance"], metrics["sampler_kl"]], [(0, 1), (2, 2)])
+
+
 def test_metrics_show_that_the_long_episode_was_dropped(transform):
   episodes = [
     with_ratios(np.exp([0.1])) | dict(sampler_kl=0.01, sampler_tv=0.1),
