@@ -151,6 +151,7 @@ def _check_trust(saved: Path, mode: str, config: ConfigDict, overridden: flags.F
     code_keys = (*(key for key in SEAM_KEYS if key.startswith("objective.")), *_PLANNED)
   elif config.eval.collector:  # It may need the objective's heads, in any mode that loads weights.
     code_keys += tuple(key for key in SEAM_KEYS if key.startswith(_EVALUATION_SEAMS))
+    code_keys += ("reward.checker",) if mode == "sample" else ()  # A scorer is built as a reward.
   risks = {key: "names code as" for key in code_keys if ":" in str(settings.get(key))}
   if mode == "eval" or (mode == "sample" and config.eval.collector):
     risks |= dict.fromkeys(keys_needing_trust(settings), "sets")

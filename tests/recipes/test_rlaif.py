@@ -155,24 +155,30 @@ def test_a_run_keeps_no_key_and_may_move_to_another_server(server, tmp_path, qui
     assert other.requests
 
 
+@pytest.mark.parametrize("mode", ["eval", "sample"])
 @pytest.mark.parametrize(
-  "option", ["url=http://127.0.0.1:1/v1", "key_variable=HOME", "factory=os:abort", "cache=planted"]
+  "option",
+  [
+    *("judge.url={url}", "judge.key_variable=MY_KEY", "judge.cache=planted"),
+    *("judge.factory=theirs.py:Judge", "reward.checker=theirs.py:check"),
+  ],
 )
-def test_a_saved_config_chooses_no_server_key_or_code_unasked(tmp_path, option):
-  name, value = option.split("=")
-  config = changed(rl_lm.load_config("rlaif_direct:tiny"), {f"judge.{name}": value})
+def test_a_saved_config_chooses_no_server_key_or_code_unasked(server, tmp_path, mode, option):
+  key, value = option.format(url=server.url).split("=")
+  changes = {key: value, "eval.collector": "best_of_n", "best_of_n.scorer": "judge"}
+  config = changed(rl_lm.load_config("rlaif_direct:tiny"), changes)
   (tmp_path / "checkpoints").mkdir()
   (tmp_path / "checkpoints/run.json").touch()
   (tmp_path / "config.json").write_text(json.dumps(config.to_dict()))
-  flags = ["--mode=eval", f"--workdir={tmp_path}"]
-  with pytest.raises(UserError, match=f"sets judge.{name}"):
+  flags = [f"--mode={mode}", f"--workdir={tmp_path}"]
+  with pytest.raises(UserError, match=f"(sets|names code as) {key}"):
     command_line.parse(flags, "")
-  assert command_line.parse([*flags, f"--config.judge.{option}"], "").config.judge[name] == value
+  assert command_line.parse([*flags, f"--config.{key}={value}"], "").config[key] == value
 
 
-def test_a_key_in_the_url_is_never_saved(tmp_path):
+def test_a_key_in_the_url_is_never_saved(server, tmp_path):
   config = rl_lm.load_config("rlaif:tiny")
-  config.judge.url = f"http://me:{KEY}@127.0.0.1:1/v1"
+  config.judge.url = server.url.replace("//", f"//me:{KEY}@")
   with pytest.raises(UserError, match="a password") as raised:
     rl_lm.train(config, tmp_path / "run")
-  assert KEY not in str(raised.value) and not (tmp_path / "run").exists()
+  assert KEY not in str(raised.value) and not (tmp_path / "run").exists() and not server.requests

@@ -304,8 +304,8 @@ def test_no_message_reaches_the_server_with_a_templates_tokens(server):
 @pytest.mark.parametrize(
   ("options", "message"),
   [
-    ({"url": f"http://me:{KEY}@127.0.0.1/v1"}, "a password or a query"),
-    ({"url": f"http://127.0.0.1/v1?key={KEY}"}, "a password or a query"),
+    ({"url": f"http://me:{KEY}@ADDRESS/v1"}, "a password or a query"),
+    ({"url": f"http://ADDRESS/v1?key={KEY}"}, "a password or a query"),
     ({"url": KEY}, "must be a server's address"),
     ({"url": f"http://127.0.0.1:{KEY}"}, "must be a server's address"),
     ({"key_variable": KEY}, "may hold a secret"),
@@ -321,6 +321,7 @@ def test_no_message_reaches_the_server_with_a_templates_tokens(server):
 )
 def test_bad_options_are_named_without_the_secret(server, monkeypatch, options, message):
   monkeypatch.setenv("TWO_LINES", f"{KEY}\nmore")
+  url = options.get("url", server.url).replace("ADDRESS", f"127.0.0.1:{server.server_port}")
   with pytest.raises(UserError, match=message) as raised:
-    make_judge(**{"model": "wise", "url": server.url, **options})
+    make_judge(**{"model": "wise", **options, "url": url})
   assert KEY not in str(raised.value) and not server.requests
