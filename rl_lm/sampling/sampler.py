@@ -72,6 +72,8 @@ class Sampler:
       return
     if not all(r.prompt and len(r.forced) <= sampling.max_new_tokens for r in requests):
       raise ValueError("A request needs a prompt, and may force at most max_new_tokens tokens.")
+    start = max(len(request.prompt) - request.spent for request in requests)
+    self._decoder.arch.check_fits("A request", start, sampling.max_new_tokens)
     prepare = self._programs.gather if self.gathers_once(params) else self._cast
     params = prepare(params)
     decoding = self._for_decoding(params, sampling)

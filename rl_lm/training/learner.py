@@ -97,6 +97,7 @@ class Learner:
     The heads' part of the gradient is under `heads`.
     """
     run = self.run
+    run.check_fit(episodes)
     lengths = np.array([episode.chosen.sum() for episode in episodes], int)
     # Denominators are fixed before anything is skipped, so skipping changes no result.
     weights = episode_weights(self.objective.reduction, lengths, self._max_new_tokens)

@@ -154,9 +154,15 @@ class Run:
     view.seed = int(np.random.default_rng((self.seed, Stream.REFILL, attempt)).integers(2**32))
     return self.source.examples(count, view)
 
+  def check_fit(self, episodes: Sequence[Episode]) -> None:
+    """Refuses an episode that is longer than the model can read."""
+    for episode in episodes:
+      self.decoder.arch.check_fits(episode.example.id, len(episode.context), len(episode.tokens))
+
   def _read(
     self, episodes: Sequence[Episode], program: Callable[[Batch], Mapping[str, jax.Array]]
   ) -> dict[str, list[np.ndarray]]:
+    self.check_fit(episodes)
     bare = [dataclasses.replace(episode, columns={}) for episode in episodes]
     found: dict[str, list[Any]] = {}
     for batch, places in pack(bare, np.zeros(len(bare)), self.row_tokens, self.rows):

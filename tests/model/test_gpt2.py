@@ -1,10 +1,13 @@
 """GPT-2, whose parts and files differ most from the other families', against transformers."""
 
+import os
+
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import rl_lm
+from rl_lm.config import changed
 from rl_lm.errors import UserError
 from rl_lm.mesh import make_mesh
 from rl_lm.model import lora
@@ -15,8 +18,8 @@ from rl_lm.model.tensor_files import read_headers
 from rl_lm.model.weights import load_weights, save_weights
 from rl_lm.sampling import Request, SamplingParams
 from rl_lm.training.run import Run
-from tests.commands.conftest import read_lines, small_config
-from tests.helpers import episode, oracle, plain_logprobs, random_params, tiny_card
+from tests.commands.conftest import read_lines, small_config, write_rows
+from tests.helpers import episode, oracle, picked, plain_logprobs, random_params, tiny_card
 from tests.model.test_transformers_parity import (
   IDS,
   assert_sampler_and_trainer_match,
@@ -48,6 +51,40 @@ def test_it_matches_up_to_the_last_position_of_its_context(base):
   _, run = open_run(base)
   np.testing.assert_allclose(our_logprobs(run, IDS), their_logprobs(base, IDS), atol=1e-4, rtol=0)
   assert_sampler_and_trainer_match(base, run, IDS[:40])  # Prefill pads this past the context.
+
+
+def test_what_would_read_past_its_context_is_refused(base, tmp_path):
+  _, run = open_run(base)
+  with pytest.raises(UserError, match=r"prompt of 40 tokens and a response of 22, .* 60 positions"):
+    run.generate([Request(tuple(IDS[:40]), (0,))], SamplingParams(22))
+  with pytest.raises(UserError, match="test:1 has a prompt of 2 tokens and a response of 60"):
+    run.logprobs([episode(IDS[:2], IDS)])
+  long = write_rows(tmp_path / "long.jsonl", [{"question": "1+1=", "answer": "2" * 57}])
+  keys = {"model.name": str(base), "data.eval": "", "supervised": {"steps": 1, "data": long}}
+  with pytest.raises(UserError, match=r"long\.jsonl:1 has a prompt of 4 tokens"):
+    rl_lm.train(changed(small_config(tmp_path), keys), tmp_path / "run")
+  run.check_fit([episode(IDS[:1], IDS)])  # The last token is never read.
+
+
+def test_distilgpt2_matches_and_exports_as_it_came(tmp_path):
+  oracle()
+  name = "distilbert/distilgpt2"
+  try:
+    card, run = open_run(name)
+  except UserError as error:
+    if os.environ.get("CI"):
+      raise
+    pytest.skip(str(error))
+  prompt = card.tokenizer.encode_prompt("Tom has 3 apples and buys 4 more. Now he has")
+  (done,) = run.generate([Request(prompt, (0,))], SamplingParams(8))
+  card.save(tmp_path)
+  save_weights(tmp_path, run.params["policy"])
+  hubs = read_headers(name)
+  for tensor, exported in read_headers(tmp_path).items():
+    assert np.array_equal(exported.read(), hubs[tensor].read())
+  ids = [*prompt, *done.tokens.tolist()]
+  theirs = picked(their_logprobs(tmp_path, ids), ids[1:])
+  np.testing.assert_allclose(done.logprobs, theirs[len(prompt) - 1 :], atol=1e-4, rtol=0)
 
 
 def test_it_computes_the_same_on_a_mesh(base):
