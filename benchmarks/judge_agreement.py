@@ -9,6 +9,7 @@ import argparse
 import json
 import random
 import statistics
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -42,14 +43,19 @@ def main() -> None:
   parser.add_argument("model")
   parser.add_argument("--url", default="")
   parser.add_argument("--key_variable", default="")
-  parser.add_argument("--pairs", type=int, default=48)
+  parser.add_argument("--pairs", type=int, help="at most so many")
   parser.add_argument("--longest", type=int, default=400, help="characters, with both responses")
   flags = parser.parse_args()
   pairs = read_pairs(flags.file, flags.longest)[: flags.pairs]
   answers = JudgeReward(flags.model, url=flags.url, key_variable=flags.key_variable).compare(pairs)
   found = [answer for answer in answers if isinstance(answer, Preference)]
-  print(f"Failed: {len(answers) - len(found)}")
-  print("Agrees, over both orders:", share([one.probability > 0.5 for one in found]))
+  decided = [one for one in found if one.probability != 0.5]
+  print(f"Failed: {len(answers) - len(found)}. Tied: {len(found) - len(decided)}.")
+  if not decided:
+    sys.exit(f"The judge decided no pair. Its first answers: {answers[:3]}")
+  print("Agrees, over both orders:", share([one.probability > 0.5 for one in decided]))
+  print("Agrees, if shown the better first:", share([one.shown_first > 0.5 for one in found]))
+  print("Agrees, if shown it second:", share([one.shown_second > 0.5 for one in found]))
   print("The longer response agrees:", share([len(a) > len(b) for _, a, b in pairs]))
   print("Same pick in both orders:", share([(a - 0.5) * (b - 0.5) > 0 for a, b in found]))
   print(f"Mean chance of A: {statistics.fmean((a + 1 - b) / 2 for a, b in found):.3f}")
