@@ -4,9 +4,11 @@ import dataclasses
 import json
 import shutil
 
+import jax
 import pytest
 
 import rl_lm
+from rl_lm.commands.plan.describe import describe_run
 from rl_lm.config import changed
 from rl_lm.errors import UserError
 from rl_lm.main import main
@@ -143,3 +145,11 @@ def test_rows_that_are_no_pairs_are_refused_before_any_stage(tmp_path, name):
   with pytest.raises(UserError, match=r"mixed.jsonl:2 has no `chosen` and `rejected`"):
     rl_lm.train(config, tmp_path / "run")
   assert not list(tmp_path.glob("run/**/metrics.jsonl"))
+
+
+@pytest.mark.parametrize(("name", "row"), [("dpo", 384), ("reward_model", 384), ("rlhf", 256)])
+def test_a_plan_has_room_for_a_prompt_with_both_responses(tmp_path, name, row):
+  limits = {"max_prompt_tokens": 129, "max_new_tokens": 128}
+  config = small(name, tmp_path, {"rollout": limits, "rl.microbatch_tokens": 128})
+  _, programs = describe_run(config, jax.devices()[:1])
+  assert [program.positions for program in programs if program.name == "gradient"] == [row]

@@ -91,7 +91,8 @@ def _rl(config: ConfigDict, run: Run) -> Iterator[Program]:
     for program in _sampling(config, run, given, objective.needs_sampler_distribution)
   )
 
-  annotators, batch = needed_annotators(config, objective, advantage), _microbatch(config, run, {})
+  annotators = needed_annotators(config, objective, advantage)
+  batch = _microbatch(config, run, {}, objective.together)
   held, passes = {"sampler's head": learner.abstract_sampler_head()}, []
   named = ["sampler_logprob", "sampler_entropy"]
   if objective.corrects_sampler:
@@ -111,7 +112,7 @@ def _rl(config: ConfigDict, run: Run) -> Iterator[Program]:
   columns = dict.fromkeys(named, np.zeros((), np.float32))
   if objective.needs_sampler_distribution:
     columns["sampler_hidden"] = np.zeros(run.decoder.arch.width, run.sampler_decoder.dtype)
-  for program in learner.programs(_microbatch(config, run, columns)):
+  for program in learner.programs(_microbatch(config, run, columns, objective.together)):
     yield _beside(state, program)
 
 
@@ -140,9 +141,12 @@ def _sampling(config: ConfigDict, run: Run, params: PyTree, keep_hidden: bool) -
         yield _beside({}, program, ", evaluation")
 
 
-def _microbatch(config: ConfigDict, run: Run, columns: Mapping[str, np.ndarray]) -> Batch:
-  """Describes the longest rows: full ones, or one whole episode if that is more."""
-  length = max(run.row_tokens, models.prompt_limit(config, run) - 1 + config.rollout.max_new_tokens)
+def _microbatch(
+  config: ConfigDict, run: Run, columns: Mapping[str, np.ndarray], together: int = 1
+) -> Batch:
+  """Describes the longest rows: full ones, or `together` whole episodes if that is more."""
+  longest = models.prompt_limit(config, run) - 1 + together * config.rollout.max_new_tokens
+  length = max(run.row_tokens, longest)
   zeros = np.zeros(length, np.int32)
   values = {name: np.broadcast_to(x, (length, *x.shape)) for name, x in columns.items()}
   episode = Episode(Example("", ""), (0,), zeros, zeros == 0, zeros, columns=values)
