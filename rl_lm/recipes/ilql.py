@@ -235,6 +235,7 @@ def value_guided(
     finally:
       collect.sampling = plain
 
+  vars(collect_guided).update(reward=collect.reward)  # best_of_n compares its scorer with it.
   return collect_guided
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from absl import logging
+from ml_collections import ConfigDict
 
 from rl_lm import hosts
 from rl_lm.errors import UserError
@@ -32,6 +33,7 @@ def best_of_n(
   collect: Collector,
   *,
   reward_named: Callable[[str], Reward],
+  config: ConfigDict | None = None,
   n: int = 8,
   scorer: str = "likelihood",
 ) -> Collector:
@@ -43,6 +45,7 @@ def best_of_n(
   Args:
     collect: Any collector that gives a group for each example.
     reward_named: Returns the reward that a name stands for.
+    config: The run's.
     n: How many candidates each answer is chosen from.
     scorer: `likelihood`, or whatever `reward.name` takes. It sees the candidates as one group.
   """
@@ -54,6 +57,11 @@ def best_of_n(
     rank = likelihood if scorer == "likelihood" else reward_named(scorer)
   except UserError as error:
     raise UserError(f"best_of_n.scorer is read as a reward. {error}") from error
+  if n > 1 and config and (config.eval.temperature == 0 or config.eval.top_k == 1):
+    raise ValueError(
+      "Greedy decoding would give best_of_n the same candidate n times. Set eval.temperature above "
+      "0, and eval.top_k to another value than 1."
+    )
   grader = getattr(getattr(collect, "reward", None), "name", "")
   is_oracle = getattr(rank, "needs_answer", False) or getattr(rank, "name", None) == grader
 

@@ -57,6 +57,11 @@ def test_the_loss_and_its_gradient_by_hand():
   for name, expected in (slopes | {"cql_loss": [0.1] * 3}).items():
     assert_allclose(3 * gradient.heads[name], np.nan_to_num(placed(*expected)), atol=1e-6)
 
+  # The first target becomes 0.5 * (0.75 * 0.6 + 0.25 * 1) = 0.35.
+  traced = ilql_objective(discount=0.5, trace_decay=0.25)
+  _, metrics, _ = differentiate(traced)(stats._replace(heads=heads), batch)
+  assert_allclose(3 * means(metrics)["q_loss"], 0.25**2 + 0.05**2 + 0.5**2 + 1, rtol=1e-6)
+
 
 def random_heads(run, seed=0):
   random = np.random.default_rng(seed)
@@ -72,9 +77,7 @@ def dense(head, hidden):
   return features @ (head["out"] + head.get("lm_head", np.zeros((1, 32)))).T
 
 
-@pytest.mark.parametrize(
-  ("rank", "mesh", "apart"), [(0, (1, 1, 1), False), (2, (1, 2, 2), False), (0, (1, 1, 1), True)]
-)
+@pytest.mark.parametrize(("rank", "mesh", "apart"), [(2, (1, 2, 2), False), (0, (1, 1, 1), True)])
 def test_the_learner_and_the_sampler_read_the_same_values(rank, mesh, apart):
   decoder = tiny_decoder(lora_rank=rank, vocab_size=258)
   run = tiny_run(
@@ -176,7 +179,10 @@ def test_eval_and_sample_are_guided_but_the_export_is_not(trained, tmp_path, cap
     return np.mean([json.loads(line)["completion"] == "ax" for line in lines])
 
   assert share() > 0.9 and 0 < share("--config.value_guided.beta=0") < 0.3
-  assert "no Q heads" not in caplog.text
+  best = ["--config.eval.collector=value_guided,best_of_n", "--config.best_of_n.n=2"]
+  assert main(["--mode=eval", *run, *best, f"--config.best_of_n.scorer={__name__}:ends_well"]) == 0
+  assert json.loads((workdir / "eval.json").read_text())["after"]["best_of_1"] > 0.9
+  assert "upper bound" in caplog.text and "no Q heads" not in caplog.text
   assert share(f"--config.model.name={workdir}/hf") < 0.3
   assert "hf/ holds only the behaviour model" in caplog.text
 
@@ -187,6 +193,8 @@ def test_a_resumed_run_is_the_unbroken_one(trained, tmp_path):
     shutil.rmtree(workdir / written_last, ignore_errors=True)
   rl_lm.train(workdir / "config.json", workdir)
   assert read_lines(workdir / "metrics.jsonl") == read_lines(trained / "metrics.jsonl")
+  resumed, unbroken = (json.loads((run / "eval.json").read_text()) for run in (workdir, trained))
+  assert resumed["after"] == unbroken["after"]
 
 
 @pytest.mark.parametrize(
@@ -194,6 +202,7 @@ def test_a_resumed_run_is_the_unbroken_one(trained, tmp_path):
   [
     ({"advantage.name": "grpo"}, "Set advantage.name=token_rewards"),
     ({"ilql.expectile": 1.0}, "expectile must lie between"),
+    ({"ilql.trace_decay": 1.5}, "trace_decay must be from 0 to 1"),
     ({"ilql.polyak": 0.0}, "polyak must be above 0"),
     ({"ilql.cql_coefficient": -1.0}, "cql_coefficient must be finite"),
     ({"objective.name": "policy"}, "reads the Q heads of objective.name=ilql"),

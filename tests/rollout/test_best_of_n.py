@@ -87,7 +87,10 @@ def test_eval_and_sample_choose_by_a_users_function(
 
   capsys.readouterr()
   assert main(["--mode=sample", *flags, *best]) == 0
-  texts = [json.loads(line)["completion"] for line in capsys.readouterr().out.splitlines()]
-  assert np.mean(varied(texts)) == pytest.approx(after["reward"])
+  lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+  assert np.mean(varied([line["completion"] for line in lines])) == pytest.approx(after["reward"])
+  assert lines[0].keys() == {"prompt", "completion", "answer", "truncated"}
   assert main(["--mode=sample", *flags, best[0], "--config.best_of_n.scorer=maths"]) == 2
   assert "best_of_n.scorer" in capsys.readouterr().err
+  assert main(["--mode=sample", *flags, best[0], "--config.eval.temperature=0"]) == 2
+  assert "the same candidate" in capsys.readouterr().err
