@@ -21,6 +21,7 @@ from rl_lm.rollout.sources import UniformSource
 from rl_lm.types import Example
 from tests.commands.conftest import read_lines, small_config
 from tests.helpers import episode, plain_logprobs, tiny_card, tiny_run
+from tests.rewards.judges.server import serving
 
 BYTES = tiny_card().tokenizer
 
@@ -155,6 +156,11 @@ def test_a_run_builds_what_it_uses_and_logs_the_kinds_apart(config):
     for e in episodes:
       row = rows[e.example.id]
       assert e.example.prefix == ("" if row["dropped"] else row["prefix"])
+      # In the context it has no loss, no ratio and no share of the token count.
+      assert BYTES.decode(e.context) == e.example.prompt + e.example.prefix
+      assert e.text == BYTES.decode([*BYTES.encode(e.example.prefix), *e.tokens])
+      assert len(e.example.prefix) + len(e.tokens) <= 8
+    assert line["completion_tokens"] == sum(len(e.tokens) for e in episodes)
     assert line["prefixed/share"] == np.mean([bool(e.example.prefix) for e in episodes])
     for kind in ("prefixed", "plain"):
       own = [e for e in episodes if bool(e.example.prefix) == (kind == "prefixed")]
@@ -174,6 +180,25 @@ def test_a_stale_run_that_is_given_more_steps_scores_with_its_starting_policy(co
   rl_lm.train(config, "parts")
   assert stored("parts") == stored("whole") and weights("parts") == weights("whole")
   assert len(Weak.asked) == 2 * len(stored("whole"))
+
+
+def test_the_weak_model_may_be_on_a_server(config):
+  with serving() as server:
+    server.answer = lambda request: {"choices": [{"text": "a\nb", "finish_reason": "stop"}]}
+    weak = {"factory": "", "model": "weak", "url": server.url, "cache": "none"}
+    keys = {"weak": weak, "outer_prefix.probability": 1.0, "rl.steps": 1, "data.eval": ""}
+    rl_lm.train(changed(config, keys), "run")
+  asked = [request.body for request in server.requests if "prompt" in request.body]
+  assert [(body["temperature"], body["max_tokens"]) for body in asked] == [(0.4, 8)] * 2
+  assert [line["completion"][:2] for line in read_lines(Path("run/samples.jsonl"))] == ["a\n"] * 8
+
+
+def test_the_tiny_configs_local_model_gives_prefixes_to_train_on(config):
+  tiny = rl_lm.load_config("outer_prefix:tiny")
+  config.weak, config.outer_prefix = tiny.weak, tiny.outer_prefix
+  rl_lm.train(changed(config, {"outer_prefix.probability": 1.0, "data.eval": ""}), "run")
+  lines = read_lines(Path("run/metrics.jsonl"))
+  assert any(line["prefixed/share"] and line["grad_norm"] for line in lines)
 
 
 def test_refills_get_prefixes_too(config):
