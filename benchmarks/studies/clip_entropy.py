@@ -29,15 +29,17 @@ RANDOM = {
   "low_0.1": widths(0.1, math.inf),
   "high_0.1": widths(1.0, 0.1),
   "symmetric": widths(0.2, 0.2),
+  "dapo": widths(0.2, 0.28),
+  "preserving": widths(0.15, math.inf),
+  "target_1.5": target(1.5),
 }
 TRUE = {
   "symmetric": widths(0.2, 0.2),
-  "dapo": widths(0.2, 0.28),
   "preserving": widths(0.15, math.inf),
-  "target_1.0": target(1.0),
   "target_0.7": target(0.7),
+  "target_0.9": target(0.9),
+  "target_first": target(0.0),
 }
-NO_FREE_TOKENS = {"symmetric": widths(0.2, 0.2), "target_0.7": target(0.7)}
 
 
 def figures(run: Path) -> Figures:
@@ -69,18 +71,15 @@ def against_no_clip(study: Study) -> str:
 
 
 def main(folder: Path, split: str = "test") -> None:
-  def sweep(name: str, arms: dict[str, Any], letters: int, seeds: int, keys: Any) -> Study:
-    base = folder / f"letters_{letters}"
-    config = on_task("clip_entropy:symmetric", base, split, COMMON | keys, letters)
-    study = rl_lm.sweep(config, folder / split / name, arms, range(seeds), figures)
+  def sweep(name: str, arms: dict[str, Any], keys: dict[str, Any]) -> Study:
+    config = on_task("clip_entropy:symmetric", folder, split, COMMON | keys)
+    study = rl_lm.sweep(config, folder / split / name, arms, figures=figures)
     print(f"{name}\n{study.table()}")
     return study
 
-  slow, fast = ({"optimizer.learning_rate": rate} for rate in (2e-4, 3e-4))
-  random = slow | {"reward.name": "random", "data.eval": ""}
-  print(against_no_clip(sweep("random_reward", RANDOM, 0, 5, random)))
-  sweep("true_reward", TRUE, 3, 3, fast)
-  sweep("no_free_tokens", NO_FREE_TOKENS, 0, 3, fast)
+  random = {"optimizer.learning_rate": 2e-4, "reward.name": "random", "data.eval": ""}
+  print(against_no_clip(sweep("random_reward", RANDOM, random)))
+  sweep("true_reward", TRUE, {"optimizer.learning_rate": 3e-4})
 
 
 if __name__ == "__main__":

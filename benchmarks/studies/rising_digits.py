@@ -4,11 +4,10 @@ A prompt such as `38175=` has five digits, and any three of them in rising order
 `137`. The base model was shown sorted digits a third of the time. It favours the prompt's first
 digits, and one character in ten was a slip, drawn from a long tail of digits and letters.
 
-It may also be taught to open with a few letters that the reward ignores, as it would most words of
-a real response. They too have a long tail.
+A response opens with three letters that the reward ignores, as it would most words of a real one.
+They too have a long tail.
 """
 
-import functools
 import itertools
 import random
 import statistics
@@ -38,7 +37,7 @@ def rises(completions: Sequence[str], question: Sequence[str], **_: Any) -> list
   ]
 
 
-def _write_data(letters: int, folder: Path, seed: int) -> Figures:
+def _write_data(folder: Path, seed: int) -> Figures:
   draws = random.Random(seed)
   numbers = ["".join(digits) for digits in itertools.permutations("123456789", 5)]
   draws.shuffle(numbers)
@@ -50,7 +49,7 @@ def _write_data(letters: int, folder: Path, seed: int) -> Figures:
     digits = sorted(picked) if draws.random() < 1 / 3 else picked
     slips = draws.choices(_SLIPS, _zipf(len(_SLIPS)), k=3)
     answer = [s if draws.random() < 0.1 else d for d, s in zip(digits, slips, strict=True)]
-    return "".join(draws.choices(string.ascii_lowercase, _zipf(26, 2), k=letters) + answer)
+    return "".join(draws.choices(string.ascii_lowercase, _zipf(26, 2), k=3) + answer)
 
   for split, part in _SPLITS.items():
     rows = ({"question": f"{number}=", "answer": shown(number)} for number in numbers[part])
@@ -62,17 +61,14 @@ def _zipf(count: int, power: int = 1) -> list[float]:
   return [rank**-power for rank in range(1, count + 1)]
 
 
-def on_task(
-  name: str, folder: Path, split: str, changes: Mapping[str, Any], letters: int = 0
-) -> ConfigDict:
+def on_task(name: str, folder: Path, split: str, changes: Mapping[str, Any]) -> ConfigDict:
   """Returns the named config for this task, from the base model, which is trained in `folder`."""
-  rows = {"rows": functools.partial(_write_data, letters)}
   # As a trial, so that of several processes only one writes.
-  data = rl_lm.sweep("grpo", folder / "data", rows, [0]).folders["rows"][0]
+  data = rl_lm.sweep("grpo", folder / "data", {"rows": _write_data}, [0]).folders["rows"][0]
   task = {
     "data.train": str(data / "train.jsonl"),
     "reward": {"name": f"{__name__}:rises", "timeout": 0.0},
-    "rollout": {"max_new_tokens": 5 + letters, "max_rows": 256},
+    "rollout": {"max_new_tokens": 8, "max_rows": 256},
     "rl.microbatch_tokens": 256,
     "optimizer.measure_spectrum_every": 0,
     "checkpoint.every": 0,
