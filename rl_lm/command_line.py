@@ -22,6 +22,7 @@ from rl_lm.config import (
   check_config,
   flatten,
   load_config,
+  named_seams,
   shipped_configs,
   unknown_key,
   with_options,
@@ -167,7 +168,13 @@ def _check_trust(saved: Path, mode: str, config: ConfigDict, overridden: flags.F
 def _loaded(name: str | Path, arguments: Sequence[str]) -> ConfigDict:
   """Loads a config, with a key for each option of a seam that the arguments set."""
   found = (re.fullmatch(r"--?config\.([^=]+)=(.*)", argument, re.DOTALL) for argument in arguments)
-  return with_options(load_config(name), {m[1]: _literal(m[2]) for m in found if m})
+  config, changes = load_config(name), {m[1]: _literal(m[2]) for m in found if m}
+  settings = dict(flatten(config))
+  dropped = named_seams(settings) - named_seams(settings | changes)
+  for key in changes:
+    if (section := key.partition(".")[0]) in dropped:
+      raise UserError(f"{key} would be ignored, as another flag switches {section} off.")
+  return with_options(config, changes)
 
 
 def _check_names(arguments: Sequence[str], values: flags.FlagValues, config: ConfigDict) -> None:

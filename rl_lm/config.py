@@ -234,15 +234,20 @@ def with_options(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
   Such a key is `NAME.OPTION`. The seam itself checks it, once that is imported.
   """
   config, values = copy.deepcopy(config), dict(flatten(config))
-  texts = [str(changes.get(key, values.get(key))) for key in SEAM_KEYS]
-  named = {word for text in texts for word in re.findall(r"\w+(?=['\"]?\s*(?:[,)\]]|$))", text)}
-  named -= {*default_config(), "policy", "math", "binary", "ternary"}  # These have core keys.
+  named = named_seams(values | dict(changes))
   with config.unlocked():
     for key, value in changes.items():
       section, _, option = key.partition(".")
       if key not in values and section in named and option.isidentifier():
         config.update({section: {option: _tuples(value)}})
   return config.lock()
+
+
+def named_seams(settings: Mapping[str, Any]) -> set[str]:
+  """Returns the sections in which the seams that these dotted keys name have their options."""
+  texts = [str(settings.get(key)) for key in SEAM_KEYS]
+  named = {word for text in texts for word in re.findall(r"\w+(?=['\"]?\s*(?:[,)\]]|$))", text)}
+  return named - {*default_config(), "policy", "math", "binary", "ternary"}  # These have core keys.
 
 
 def options_of(config: ConfigDict, name: str) -> dict[str, Any]:

@@ -59,6 +59,7 @@ class Score:
     outcome: The grade, from rewards that know right from wrong.
     per_token: Rewards for single response tokens, shape [T].
     error: Why `total` is None.
+    unshaped: The total without terms such as a length penalty, if it has any.
   """
 
   total: float | None
@@ -66,6 +67,12 @@ class Score:
   outcome: Outcome | None = None
   per_token: np.ndarray | None = None
   error: str | None = None
+  unshaped: float | None = None
+
+  @property
+  def merit(self) -> float | None:
+    """What decides between right and wrong where there is no `outcome`."""
+    return self.total if self.unshaped is None else self.unshaped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +94,7 @@ class Episode:
       `sampler_entropy` and, on request, `sampler_hidden`; annotators add more.
     metrics: Numbers from its collector. Each is logged as its mean over the episodes that have it.
     seed: That of its request to the sampler, which no other response of the run shares.
+    set_aside: Whether its group is logged and shown to the prompt source, but not trained on.
   """
 
   example: Example
@@ -102,6 +110,7 @@ class Episode:
   columns: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
   metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
   seed: tuple[int, ...] = ()
+  set_aside: bool = False
 
   def with_columns(self, **columns: np.ndarray) -> "Episode":
     """Returns a copy that also has these per-token columns."""

@@ -71,7 +71,13 @@ class MethodParts:
     self._hooks = [*(seam("rl.hooks", name) for name in rl.hooks), *given.hooks]
     if self._advantage is None:
       raise UserError("advantage.name is empty. Name one, such as grpo.")
-    if getattr(self._advantage, "needs_values", False) and not self._objective.heads:
+    needs_values = getattr(self._advantage, "needs_values", False)
+    if config.objective.critic and not needs_values:
+      raise UserError(
+        "The advantage would ignore objective.critic. Set advantage.name=gae, or give your own "
+        "the attribute needs_values, and have it write the column value_target."
+      )
+    if needs_values and not self._objective.heads:
       raise UserError(
         f"advantage.name={config.advantage.name} reads the values of a critic. Set "
         "objective.critic=value_head."
@@ -83,7 +89,8 @@ class MethodParts:
     """Returns the method that trains on `examples`, with `hooks` before its own."""
     config, objective = self._config, self._objective
     size = config.rollout.group_size
-    if size == 1 and self._advantage in ADVANTAGES.values() and not self._wrappers:
+    compares = self._advantage in ADVANTAGES.values() or getattr(self._advantage, "baseline", False)
+    if size == 1 and compares and not self._wrappers:
       logging.warning("With rollout.group_size=1 every advantage is 0, so rewards teach nothing.")
     sampling = dataclasses.replace(
       models.training_sampling(config, encode.tokenizer),

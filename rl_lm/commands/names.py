@@ -41,7 +41,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
   },
   "reward.name": {
     "none": "rewards.simple:none",
-    "overlong": "rewards.simple:overlong",
+    "overlong": "rewards.simple:Overlong",
     "random": "recipes.clip_entropy:RandomReward",
     "judge": "rewards.judged:JudgeReward",
     "reward_model": "rewards.reward_model:RewardModel",
@@ -119,8 +119,9 @@ def seam(config: ConfigDict, key: str, name: str, workdir: Workdir | None = None
     return None
   found = find(key, name)
   options, parameters = _options(config, name, found), inspect.signature(found).parameters
-  if not inspect.isclass(found) and any(p.kind != p.KEYWORD_ONLY for p in parameters.values()):
-    return functools.partial(found, **options) if options else found
+  keywords = all(p.kind == p.KEYWORD_ONLY for p in parameters.values())
+  if not inspect.isclass(found) and (not keywords or "completions" in parameters):
+    return _with_options(found, options) if options else found
   if key.startswith("objective.") and name in BUILT_IN[key] and "config" not in parameters:
     return built(key, build_once, found, **options)  # Equal runs then share their programs.
   try:
@@ -129,6 +130,13 @@ def seam(config: ConfigDict, key: str, name: str, workdir: Workdir | None = None
     raise UserError(
       f"{key}: {name} is created with its section's options alone, but: {error}"
     ) from error
+
+
+def _with_options(found: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+  """A bare partial would hide attributes such as `needs_reference` and `get_state`."""
+  bound = functools.partial(found, **options)
+  vars(bound).update({name: getattr(found, name) for name in dir(found) if name[0] != "_"})
+  return bound
 
 
 def built(key: str, build: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -150,7 +158,7 @@ def _options(config: ConfigDict, name: str, found: Callable[..., Any]) -> dict[s
     for option, p in parameters.items()
     if option not in _CONTEXT and (p.kind == p.KEYWORD_ONLY or p.default != p.empty)
   }
-  if inspect.isclass(found) or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+  if inspect.isclass(found):  # A function's **kwargs are there for the columns, as in TRL.
     takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
     known = dict.fromkeys(options if takes_any else options.keys() & parameters.keys()) | known
   for option, value in options.items():

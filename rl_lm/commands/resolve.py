@@ -64,10 +64,6 @@ def objective_of(config: ConfigDict, given: Objective | Loss | None = None) -> O
   critic = names.seam(config, "objective.critic", options.critic)
   if objective.heads:
     raise UserError("The objective has heads of its own, so it takes no objective.critic.")
-  if config.advantage.name in objectives.ADVANTAGES:
-    raise UserError(
-      f"advantage.name={config.advantage.name} would ignore objective.critic. Set it to gae."
-    )
   return build_from(_with_critic, objective=objective, critic=critic)
 
 

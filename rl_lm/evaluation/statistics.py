@@ -167,7 +167,7 @@ def _valid(group: Group) -> list[Episode]:
 
 
 def _outcomes(episodes: Sequence[Episode], correct_at: float) -> np.ndarray:
-  passed = np.array([episode.score.total for episode in episodes], float) >= correct_at
+  passed = np.array([episode.score.merit for episode in episodes], float) >= correct_at
   by_total = np.where(passed, Outcome.CORRECT, Outcome.WRONG)
   return np.array([e.score.outcome or o for e, o in zip(episodes, by_total, strict=True)], str)
 

@@ -48,8 +48,6 @@ def value_head(
     def loss(
       stats: TokenStats, batch: Batch, coefficients: Mapping[str, jax.Array]
     ) -> tuple[jax.Array, Mapping[str, Tally]]:
-      if "value_target" not in batch.columns:
-        raise ValueError("A value head learns the targets of advantage.name=gae. Set that too.")
       assert stats.heads is not None
       total, metrics = objective.loss(stats, batch, coefficients)
       columns = stats.heads["value"], batch.columns["old_value"], batch.columns["value_target"]

@@ -85,10 +85,10 @@ class Anchors:
 
   def _is_right(self, episode: Episode) -> bool:
     """Goes by the grade, so that a length term has no say, and else as an evaluation does."""
-    total, outcome = episode.score.total, episode.score.outcome
-    if total is None:
+    merit, outcome = episode.score.merit, episode.score.outcome
+    if merit is None:
       return False
-    return total >= self._correct_at if outcome is None else outcome == Outcome.CORRECT
+    return merit >= self._correct_at if outcome is None else outcome == Outcome.CORRECT
 
   def _wants_anchor(self, group: Group) -> bool:
     grades = {self._is_right(episode) for episode in group if episode.score.total is not None}

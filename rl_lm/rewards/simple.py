@@ -1,7 +1,5 @@
 """Rewards that read no text."""
 
-from collections.abc import Callable
-
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -14,18 +12,21 @@ def none(episodes: Group) -> list[float]:
   return [0.0] * len(episodes)
 
 
-def overlong(*, config: ConfigDict, buffer: int = 0) -> Callable[[Group], np.ndarray]:
-  """Returns DAPO's length term, which falls from 0 to -1 over the last `buffer` tokens.
+class Overlong:
+  """DAPO's length term, which falls from 0 to -1 over the last `buffer` tokens.
 
   Args:
     config: Has the token limit.
     buffer: By default a fifth of the limit, as in the paper.
   """
-  limit = config.rollout.max_new_tokens
-  buffer = buffer or max(limit // 5, 1)
-  overlong_penalty(np.zeros(0), limit, buffer)  # Refuses a bad buffer now.
 
-  def reward(episodes: Group) -> np.ndarray:
-    return overlong_penalty(np.array([len(episode.tokens) for episode in episodes]), limit, buffer)
+  is_shaping = True
 
-  return reward
+  def __init__(self, *, config: ConfigDict, buffer: int = 0) -> None:
+    self._limit = config.rollout.max_new_tokens
+    self._buffer = buffer or max(self._limit // 5, 1)
+    self([])  # Refuses a bad buffer now.
+
+  def __call__(self, episodes: Group) -> np.ndarray:
+    lengths = np.array([len(episode.tokens) for episode in episodes])
+    return overlong_penalty(lengths, self._limit, self._buffer)

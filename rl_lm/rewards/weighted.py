@@ -28,6 +28,7 @@ class _Term(NamedTuple):
   name: str
   weight: float
   reward: Contained
+  is_shaping: bool  # Whether it has no say in what is right.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +89,7 @@ class WeightedReward:
 
     A term that has a method `check_ready`, as one that needs a server, is asked that instead.
     """
-    for (name, _, reward), function in zip(self.terms, self.functions, strict=True):
+    for (name, _, reward, _), function in zip(self.terms, self.functions, strict=True):
       if hasattr(function, "check_ready"):
         function.check_ready()
       elif isinstance(function, outcomes.OutcomeReward):
@@ -102,7 +103,7 @@ class WeightedReward:
   def _add(self, episode: Episode, scores: Sequence[tuple[_Term, Score]]) -> Score:
     total, parts, per_token = 0.0, {}, None
     names = {term.name for term in self.terms}
-    for (name, weight, _), score in scores:
+    for (name, weight, *_), score in scores:
       if score.total is None:
         return Score(None, error=f"Reward {name} failed on {episode.example.id}: {score.error}")
       total += weight * score.total
@@ -112,7 +113,9 @@ class WeightedReward:
       if score.per_token is not None:
         per_token = weight * score.per_token + (0 if per_token is None else per_token)
     outcome = next((score.outcome for _, score in scores if score.outcome), None)
-    return Score(total, parts, outcome, per_token)
+    merits = [term.weight * parts[term.name] for term, _ in scores if not term.is_shaping]
+    unshaped = sum(merits) if 0 < len(merits) < len(scores) else None
+    return Score(total, parts, outcome, per_token, unshaped=unshaped)
 
 
 def make_reward(
@@ -166,7 +169,7 @@ def make_reward(
     ours = isinstance(function, outcomes.OutcomeReward) and function.check in CHECKERS.values()
     limit = timeout if getattr(function, "needs_timeout", not ours) else 0
     contained = Contained(as_reward(function, name), name, limit, stop_on_hangs)
-    terms.append(_Term(name, float(weight), contained))
+    terms.append(_Term(name, float(weight), contained, getattr(function, "is_shaping", False)))
     functions.append(function)
   if not terms:
     raise UserError(f"reward.name is empty. Choose from {', '.join(built_in)}, or name your own.")

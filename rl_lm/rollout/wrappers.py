@@ -1,6 +1,7 @@
 """Collectors that wrap another."""
 
 import collections
+import dataclasses
 import statistics
 from collections.abc import Iterable, Sequence
 
@@ -18,7 +19,8 @@ def resample_flat(collect: Collector, retries: int = 3) -> Collector:
   """Samples each flat group's prompt again, at most `retries` times. The last try is kept."""
 
   def collect_again(examples: Sequence[Example], run: Handle) -> list[Group]:
-    groups = list(collect(examples, run))
+    if len(groups := list(collect(examples, run))) != len(examples):
+      raise UserError("List resample_flat before any collector that adds or drops groups.")
     for _ in range(retries):
       if flat := [place for place, group in enumerate(groups) if is_flat(group)]:
         for place, group in zip(flat, collect([examples[i] for i in flat], run), strict=True):
@@ -29,49 +31,63 @@ def resample_flat(collect: Collector, retries: int = 3) -> Collector:
 
 
 def is_mixed(group: Group) -> bool:
-  """Whether the policy's own episodes differ in correctness, or in reward if it has no grades.
+  """Whether the policy's own episodes differ in being right, abstaining or neither.
 
-  Shaped rewards would keep a group that differs only in its lengths.
+  Without such grades the rewards decide, but not terms like a length penalty.
   """
   own = [e for e in group if not e.off_policy and e.score.total is not None]
   if all(episode.score.outcome is None for episode in own):
-    return not is_flat(own)
-  return len({episode.score.outcome == Outcome.CORRECT for episode in own}) > 1
+    return len({episode.score.merit for episode in own}) > 1
+  outcomes = [episode.score.outcome for episode in own]
+  return len({(o == Outcome.CORRECT, o == Outcome.ABSTAIN) for o in outcomes}) > 1
 
 
 def dynamic_sampling(collect: Collector, *, rounds: int = 10) -> Collector:
   """Keeps only mixed groups, and refills the batch with new prompts (DAPO, arXiv 2503.14476).
 
+  The other groups follow the kept ones, marked `set_aside`.
+
   Args:
     collect: May drop groups of its own accord, which are then refilled too. If it has a method
       `keeps(group)`, that decides in place of `is_mixed`.
-    rounds: The most batches of prompts to sample. After them the step takes the groups that it
-      has. If there are none, it takes the last round's, so that the logs show what went wrong.
+    rounds: The most batches of prompts to sample. After them the step takes the groups that it has.
   """
   if rounds < 1:
     raise ValueError(f"rounds must be at least 1, but is {rounds}.")
+  if getattr(collect, "group_size", None) == 1:
+    raise ValueError("A group of one is never mixed. Raise rollout.group_size.")
   keeps = getattr(collect, "keeps", is_mixed)
 
   def collect_until_full(examples: Sequence[Example], run: Handle) -> list[Group]:
-    size, attempt, seen = len(examples), 1, list(collect(examples, run))
-    while len(kept := [group for group in seen if keeps(group)]) < size and attempt < rounds:
-      seen += collect(run.more_examples(size, attempt), run)
+    size, attempt, mixed = len(examples), 0, 0
+    kept: list[Group] = []
+    others: list[Group] = []
+    while len(kept) < size and attempt < rounds:
+      for group in collect(run.more_examples(size, attempt) if attempt else examples, run):
+        mixed += (wanted := keeps(group))
+        if wanted and len(kept) < size:
+          kept.append(group)
+        else:
+          others.append([_set_aside(episode) for episode in group])
       attempt += 1
-    if not seen:
+    if not (groups := kept + others):
       raise UserError(f"The collector kept no group in {rounds} rounds of {size} prompts.")
-    episodes = [episode for group in seen for episode in group]
-    own = [episode for episode in episodes if not episode.off_policy]
-    metrics = collector_metrics(episodes) | {  # The groups that were dropped count too.
+    own = [episode for group in groups for episode in group if not episode.off_policy]
+    metrics = {
       "sampling/rounds": attempt,
-      "sampling/keep_rate": len(kept) / (attempt * size),
-      "sampling/filled": min(len(kept) / size, 1),
+      "sampling/keep_rate": mixed / (attempt * size),
+      "sampling/filled": len(kept) / size,
       "sampling/tokens": sum(int(episode.chosen.sum()) for episode in own),
     }
-    if rewards := [episode.score.total for episode in own if episode.score.total is not None]:
-      metrics["sampling/reward"] = statistics.fmean(rewards)
-    return [[e.with_metrics(metrics) for e in group] for group in kept[:size] or seen[-size:]]
+    return [[episode.with_metrics(metrics) for episode in group] for group in groups]
 
   return collect_until_full
+
+
+def _set_aside(episode: Episode) -> Episode:
+  """Also frees its hidden states, which only training reads."""
+  columns = {name: x for name, x in episode.columns.items() if name != "sampler_hidden"}
+  return dataclasses.replace(episode, set_aside=True, columns=columns)
 
 
 def collector_metrics(episodes: Iterable[Episode]) -> dict[str, float]:

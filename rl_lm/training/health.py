@@ -29,6 +29,12 @@ _SYMPTOMS = (
     "the answers. A warm start or a larger rollout.group_size may help.",
   ),
   _Symptom(
+    "sampling/filled",
+    lambda m: m["sampling/filled"] == 0,
+    "dynamic sampling has kept no group, so there was no update",
+    "See in samples.jsonl whether the prompts are too hard or too easy.",
+  ),
+  _Symptom(
     "truncated",
     lambda m: m["truncated"] == 1,
     "every response is truncated",

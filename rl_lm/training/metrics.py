@@ -23,7 +23,7 @@ def means(tallies: Iterable[Mapping[str, Tally]]) -> dict[str, float]:
 
 
 def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:
-  """Describes what weights of `version` train on. Failed rewards are counted, but enter no mean.
+  """Describes the batch for weights of `version`. Failed rewards are counted, but enter no mean.
 
   Beside the policy's own episodes, others such as ARMOR's anchors enter none either.
   """
@@ -31,7 +31,8 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:
   own = [episode for episode in episodes if not episode.off_policy]
   tallies = [_tallies(episode) for episode in own or episodes]
   tallies += [{"staleness": Tally(version - episode.version, 1)} for episode in own]
-  tallies += [{"flat_groups": Tally(_teaches_nothing(group), 1)} for group in groups if own]
+  alike = len(episodes) > 1 and is_flat(episodes)  # A critic's errors are then all there is.
+  tallies += [{"flat_groups": Tally(alike or _teaches_nothing(g), 1)} for g in groups if own]
   return {
     "reward": math.nan,  # Logged as null if every reward failed.
     **means(tallies),
@@ -53,6 +54,9 @@ def _tallies(episode: Episode) -> dict[str, Tally]:
   tallies = {name: Tally(value, 1) for name, value in values.items()}
   if "sampler_entropy" in episode.columns:
     tallies["entropy"] = Tally(episode.columns["sampler_entropy"][episode.chosen].sum(), length)
+  if {"reference_logprob", "sampler_logprob"} <= episode.columns.keys() and not episode.off_policy:
+    gaps = episode.columns["sampler_logprob"] - episode.columns["reference_logprob"]
+    tallies["reference_kl"] = Tally(gaps[episode.chosen].sum(), length)
   return tallies
 
 
@@ -84,5 +88,6 @@ def sample_record(episode: Episode) -> dict[str, Any]:
     "parts": dict(score.parts),
     "outcome": score.outcome,
     **({"off_policy": True} if episode.off_policy else {}),
+    **({"set_aside": True} if episode.set_aside else {}),
     **({"error": score.error} if score.error else {}),
   }

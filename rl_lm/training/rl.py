@@ -34,13 +34,15 @@ def train_rl(run: Run, stage: Stage, method: Method, config: ConfigDict) -> None
     for step in steps:
       started = time.perf_counter()
       with stage.reading():
-        groups, sampler_head = pipeline.next_batch()
-        check_rewards(groups, step)
-        method.source.observe(groups)
+        sampled, sampler_head = pipeline.next_batch()
+        check_rewards(sampled, step)
+        method.source.observe(sampled)
         sample_seconds = time.perf_counter() - started
-        for annotator in method.annotators:
-          groups = _annotated(groups, annotator, run)
-        groups = _with_advantages(groups, method.advantage)
+        aside = [group for group in sampled if _is_aside(group)]
+        if groups := [group for group in sampled if not _is_aside(group)]:
+          for annotator in method.annotators:
+            groups = _annotated(groups, annotator, run)
+          groups = _with_advantages(groups, method.advantage)
         _check_hosts_agree(groups, run)
 
       tallies = []
@@ -50,12 +52,16 @@ def train_rl(run: Run, stage: Stage, method: Method, config: ConfigDict) -> None
       run.step = step
       pipeline.end_step()
 
-      metrics = rollout_metrics(groups, step - 1) | means(tallies)
+      metrics = rollout_metrics(groups + aside, step - 1) | means(tallies)
       metrics |= {"sample_seconds": sample_seconds, "step_seconds": time.perf_counter() - started}
       metrics |= {k: float(x) for k, x in iso_metrics(run.optimizer_states[method.model]).items()}
       for hook in method.hooks:
         metrics |= hook(run, metrics) or {}
-      stage.log(metrics, sample_records(groups, config.log.groups))
+      stage.log(metrics, sample_records(groups + aside, config.log.groups))
+
+
+def _is_aside(group: Group) -> bool:
+  return any(episode.set_aside for episode in group)
 
 
 def _with_advantages(groups: Sequence[Group], advantage: Advantage) -> list[Group]:

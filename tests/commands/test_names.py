@@ -11,6 +11,7 @@ from rl_lm.commands import names, resolve
 from rl_lm.config import SEAM_KEYS, changed
 from rl_lm.errors import UserError
 from rl_lm.main import main
+from rl_lm.rollout.seams import Stateful
 from rl_lm.types import Objective
 from tests.commands.conftest import read_lines
 from tests.helpers import episode
@@ -33,8 +34,28 @@ def scaled(*, scale=1.0):
   return Objective(lambda stats, batch, coefficients: (0.0, {}), coefficients={"scale": scale})
 
 
-def offset(episodes, by=0.0):
+def offset(episodes, by=0.0, **kwargs):
   return [by] * len(episodes)
+
+
+def keywords_only(*, completions):
+  return [2.0] * len(completions)
+
+
+class Tallying:
+  needs_reference, count = True, 0
+
+  def __call__(self, run, metrics, by=1):
+    self.count += by
+
+  def get_state(self):
+    return self.count
+
+  def set_state(self, state):
+    self.count = state
+
+
+tallying = Tallying()
 
 
 def parsed(*flags):
@@ -65,6 +86,37 @@ def test_functions_get_their_options_and_may_make_the_seam():
   assert [score.total for score in scores] == [6, 5.5, 5]
 
 
+def test_a_reward_of_keywords_is_not_taken_for_the_maker_of_one():
+  reward = resolve.reward_of(parsed(f"--config.reward.name={HERE}:keywords_only"))
+  assert reward([episode([1], [1])])[0].total == 2
+
+
+def test_options_leave_a_seams_state_and_attributes_in_sight():
+  config = parsed(f"--config.rl.hooks=('{HERE}:tallying',)", "--config.tallying.by=2")
+  hook = names.seam(config, "rl.hooks", config.rl.hooks[0])
+  assert isinstance(hook, Stateful) and hook.needs_reference
+  hook.set_state(5)
+  hook(None, {})
+  assert hook.get_state() == 7
+
+
+@pytest.mark.parametrize(
+  ("mode", "key"),
+  [
+    *(("plan", key) for key in ("advantage.name", "objective.ratio", "rollout.collector")),
+    *((mode, "objective.critic") for mode in ("eval", "sample", "export")),
+    ("sample", "best_of_n.scorer"),
+  ],
+)
+def test_a_saved_config_names_no_seam_that_a_mode_would_load_unasked(mode, key, tmp_path):
+  keys = {"eval.collector": "best_of_n", key: "trap.py:f"}
+  write(changed(rl_lm.load_config("grpo"), keys), tmp_path)
+  (tmp_path / "checkpoints").mkdir()
+  (tmp_path / "checkpoints/run.json").touch()
+  with pytest.raises(UserError, match=f"names code as {key}"):
+    command_line.parse([f"--mode={mode}", f"--workdir={tmp_path}"], "")
+
+
 @pytest.mark.parametrize(
   ("flags", "message"),
   [
@@ -74,6 +126,10 @@ def test_functions_get_their_options_and_may_make_the_seam():
     ("ppo gae.discount=2", "advantage.name: discount must be from 0 to 1"),
     ("grpo advantage.name=gae", "Set objective.critic=value_head"),
     ("ppo advantage.name=grpo", "would ignore objective.critic"),
+    ("ppo advantage.name=reinforce_pp", "would ignore objective.critic"),
+    ("ppo advantage.name=grpo objective.critic= gae.discount=0.5", "switches gae off"),
+    (f"grpo reward.name={HERE}:offset offset.bye=1", "offset has no option 'bye'"),
+    ("dapo rollout.group_size=1", "A group of one is never mixed"),
     ("grpo advantage.name=gaee", "Did you mean 'gae'?"),
     ("grpo objective.surrogate=cispo cispo.cap=big", "cispo.cap is 'big', but must be a value"),
     ("dapo overlong.buffer=1000", "buffer must be from 1 to max_new_tokens"),
@@ -105,6 +161,7 @@ def test_a_critic_a_reference_and_refills_resume_exactly_under_staleness(config,
   lines = read_lines(tmp_path / "whole/metrics.jsonl")
   assert lines == read_lines(tmp_path / "parts/metrics.jsonl")
   assert lines[0]["value"] == 0 < lines[-1]["value"]
+  assert abs(lines[0]["reference_kl"]) < 1e-4 < abs(lines[-1]["reference_kl"])
   assert max(line["sampling/rounds"] for line in lines) > 1
   with pytest.raises(UserError, match=r"gae\.kl_coefficient was 0\.1 and is now 0\.2"):
     rl_lm.train(changed(config, {"gae.kl_coefficient": 0.2}), tmp_path / "parts")

@@ -171,7 +171,8 @@ def test_dynamic_sampling_refills_until_every_group_has_an_anchor_and_counts_all
   run = Scripted(["100 0000", "000 1000"])
   collect = dynamic_sampling(anchors(keep_all_wrong=True))
   groups = collect(examples("111 1111", "010 0001"), run)
-  assert [group[0].example.id for group in groups] == ["010 0001", "000 1000"]
+  assert [group[0].example.id for group in groups[:2]] == ["010 0001", "000 1000"]
+  assert [group[0].set_aside for group in groups] == [False, False, True, True]
   logged = rollout_metrics(groups, 0)
   assert logged["anchors/keep_rate"] == logged["sampling/keep_rate"] == 0.5
   assert logged["anchors/found"] == pytest.approx(2 / 3)

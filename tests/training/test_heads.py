@@ -7,13 +7,16 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 
-from rl_lm import objectives
+from rl_lm import load_config, objectives
+from rl_lm.config import changed
+from rl_lm.data.packing import pack
 from rl_lm.model import lora
 from rl_lm.model.attention import plain_attention
 from rl_lm.objectives.critic import value_head
+from rl_lm.training.built_ins import needed_annotators
 from rl_lm.training.learner import Learner
 from rl_lm.training.metrics import means
-from rl_lm.types import Layout
+from rl_lm.types import Layout, TokenStats
 from tests.helpers import episode, relative_error, tiny_decoder, tiny_run
 
 OBJECTIVE = value_head(coefficient=0.5, clip=np.inf, learning_rate=0.02)(
@@ -64,6 +67,30 @@ def test_values_and_gradients_are_those_of_whole_sequences(expected, mesh, row_t
   assert relative_error(found["heads"], gradient["heads"]) < 1e-4
   assert relative_error(found["layers"], gradient["layers"]) < 1e-4
   assert relative_error(run.outputs(EPISODES, OBJECTIVE)["value"], values) < 1e-4
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_old_values_are_the_learners_and_a_stale_batchs_old_logprobs_the_samplers(
+  expected, staleness
+):
+  run, columns = tiny_run(row_tokens=128), {}
+  learner_for(run, HEAD)
+  config = changed(load_config("ppo"), {"rollout.max_staleness": staleness})
+  for annotate in needed_annotators(config, OBJECTIVE):
+    columns |= annotate(EPISODES, run)
+  assert relative_error(columns["old_value"], expected[1]) < 1e-4
+  old = [e.columns["sampler_logprob"] for e in EPISODES] if staleness else run.logprobs(EPISODES)
+  assert relative_error(columns["old_logprob"], old) < 1e-5
+
+
+@pytest.mark.parametrize(("clip", "loss"), [(0.2, 0.045), (0.5, 0.005)])
+def test_a_value_gains_nothing_by_moving_past_the_clip(clip, loss):
+  one = episode([1], [1], advantage=0, sampler_logprob=0, old_value=0.5, value_target=1)
+  [(batch, _)] = pack([one], np.ones(1), 128, 1)
+  zeros = jnp.zeros(batch.mask.shape)
+  objective = value_head(coefficient=2, clip=clip)(objectives.policy_objective())
+  stats = TokenStats(zeros, zeros, heads={"value": zeros + 0.9})
+  assert_allclose(objective.loss(stats, batch, objective.coefficients)[0], 2 * loss, rtol=1e-5)
 
 
 def test_under_lora_the_head_learns_and_the_base_stays():
