@@ -33,6 +33,7 @@ OBJECTIVES = {
   if key == "objective.name" or name != default_config()[key]
 } | {
   "supervised": None,
+  "ilql_with_traces": {"objective.name": "ilql", "ilql.trace_decay": 0.8} | NEEDS["ilql"],
   "regularised_and_masked": {
     "objective": dict(kl_coefficient=0.3, entropy_coefficient=0.2, reduction="sequence_mean"),
     "trust_region": dict(criterion="sampled_avg", mean_threshold=0.04),
