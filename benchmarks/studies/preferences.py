@@ -2,10 +2,11 @@
 
   python -m benchmarks.studies.preferences FOLDER
 
-The hidden reward is 1 for a right answer to the task `rotate`. Two different samples of the base
-model make a pair, which is labelled by Bradley-Terry on that reward, so many labels are noise. No
-arm sees anything but the pairs and their prompts. Each makes as many updates, on as many examples.
-Its rate is the best of three on validation prompts, with a seed that is then not used again.
+The base model answers the task `rotate` with one of four rotations of the prompt's digits. Two
+different samples make a pair, which is labelled by Bradley-Terry on a hidden reward, so many labels
+are noise. One such reward wants the right rotation, and the other the largest. No arm sees anything
+but the pairs and their prompts. Each makes as many updates, on as many examples. Its rate is the
+best of four on validation prompts, with a seed that is then not used again.
 """
 
 import functools
@@ -13,10 +14,12 @@ import math
 import random
 import statistics
 import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 import rl_lm
@@ -25,16 +28,34 @@ from rl_lm.checkpoints.files import read_json
 from rl_lm.config import changed
 from rl_lm.evaluation.studies import Figures, Study
 from rl_lm.model.weights import load_weights
+from rl_lm.types import PyTree
 
 ARMS = ("supervised", "dpo", "ipo", "rlhf", "reward_model")
-RATES = (1e-4, 3e-4, 1e-3)
+RATES = (3e-5, 1e-4, 3e-4, 1e-3)
 _TUNING_SEED = 100
 _UPDATES, _BATCH = 90, 32
 _WARM_UPDATES, _REWARD_UPDATES = 20, 40  # Of RLHF's. PPO has the rest.
-_SHARPNESS = 2.0  # A right answer beats a wrong one 88% of the time.
+
+_Sample: TypeAlias = Mapping[str, Any]
 
 
-def _write_pairs(bed: Testbed, folder: Path, seed: int) -> Figures:
+class _Taste(NamedTuple):
+  reward: Callable[[_Sample], float]
+  sharpness: float  # The log-odds that a unit of reward adds to a label.
+
+
+def _is_rotation(sample: _Sample) -> bool:
+  return len(sample["completion"]) == 4 and sample["completion"] in sample["prompt"][:4] * 2
+
+
+def _first_digit(sample: _Sample) -> float:
+  return int(sample["completion"][0]) if _is_rotation(sample) else 0
+
+
+TASTES = {"largest": _Taste(_first_digit, 0.5), "right": _Taste(lambda x: x["reward"], 2.0)}
+
+
+def _write_pairs(bed: Testbed, taste: _Taste, folder: Path, seed: int) -> Figures:
   """Also returns how well the hidden reward itself ranks each split, with its ties as halves."""
   draws, found = random.Random(seed), dict[str, float]()
   for split in ("train", "validation", "test"):
@@ -43,11 +64,11 @@ def _write_pairs(bed: Testbed, folder: Path, seed: int) -> Figures:
     for first, second in zip(samples[::2], samples[1::2], strict=True):
       if first["completion"] == second["completion"] or first["truncated"] or second["truncated"]:
         continue
-      wins = 1 / (1 + math.exp(_SHARPNESS * (second["reward"] - first["reward"])))
+      wins = 1 / (1 + math.exp(taste.sharpness * (taste.reward(second) - taste.reward(first))))
       chosen, rejected = (first, second) if draws.random() < wins else (second, first)
       texts = {"chosen": chosen["completion"], "rejected": rejected["completion"]}
       rows.append({"prompt": first["prompt"], **texts})
-      agreement.append((1 + chosen["reward"] - rejected["reward"]) / 2)
+      agreement.append((1 + np.sign(taste.reward(chosen) - taste.reward(rejected))) / 2)
     write_rows(folder / f"{split}.jsonl", rows)
     found |= {f"{split} pairs": len(rows), f"{split} ceiling": statistics.fmean(agreement)}
   return found
@@ -79,13 +100,21 @@ def _config(bed: Testbed, pairs: Path, arm: str, rate: float, split: str) -> Con
   return changed(changed(config, common), own.get(arm, {}))
 
 
-def _figures(bed: Testbed, split: str, run: Path) -> Figures:
+def _judged(bed: Testbed, taste: _Taste, split: str, weights: PyTree) -> dict[str, float]:
+  count = 2 if split == "test" else 1
+  samples = bed.sample(weights, "rotate", split, count, bed.folder / "samples.json")
+  return {
+    "true reward": statistics.fmean(map(taste.reward, samples)),
+    "no rotation": 1 - statistics.fmean(map(_is_rotation, samples)),
+  }
+
+
+def _figures(bed: Testbed, taste: _Taste, split: str, run: Path) -> Figures:
   """For RLHF, `pair accuracy` is its reward model's."""
   found = {}
   if read_json(run / "config.json")["objective"]["name"] != "bradley_terry":
     abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), bed.base)
-    weights = load_weights(run / "hf", abstract)
-    found["true reward"] = bed.accuracy(weights, "rotate", split, bed.folder)
+    found = _judged(bed, taste, split, load_weights(run / "hf", abstract))
   for results in (run / "reward_model/eval.json", run / "eval.json"):
     if results.exists():
       return found | {"pair accuracy": read_json(results)["after"]["reward"]}
@@ -97,23 +126,28 @@ def _best_rate(tuning: Study, arm: str) -> float:
   return max(RATES, key=lambda rate: tuning.mean(f"{arm}@{rate:g}", figure))
 
 
-def main(folder: Path) -> None:
-  bed = Testbed(folder / "testbed")
-  labels = {"labels": functools.partial(_write_pairs, bed)}
+def compare(bed: Testbed, taste: _Taste, folder: Path) -> None:
+  labels = {"labels": functools.partial(_write_pairs, bed, taste)}
   data = rl_lm.sweep(bed.config, folder / "pairs", labels, [0])
   config = functools.partial(_config, bed, data.folders["labels"][0])
 
   grid = {f"{arm}@{rate:g}": config(arm, rate, "validation") for arm in ARMS for rate in RATES}
-  figures = functools.partial(_figures, bed, "validation")
+  figures = functools.partial(_figures, bed, taste, "validation")
   tuning = rl_lm.sweep(bed.config, folder / "rates", grid, [_TUNING_SEED], figures)
-  print(tuning.table(), flush=True)
+  print(folder.name, data.table(), tuning.table(), sep="\n\n", flush=True)
 
   rates = {arm: _best_rate(tuning, arm) for arm in ARMS}
   arms = {f"{arm}@{rate:g}": config(arm, rate, "test") for arm, rate in rates.items()}
-  figures = functools.partial(_figures, bed, "test")
+  figures = functools.partial(_figures, bed, taste, "test")
   study = rl_lm.sweep(bed.config, folder / "test", arms, SEEDS, figures)
-  base = bed.accuracy(bed.base, "rotate", "test", folder)
-  print(data.table(), study.table(), f"The base's true reward is {base:.3f}.", sep="\n\n")
+  base = _judged(bed, taste, "test", bed.base)
+  print(study.table(), f"The base: {base}", sep="\n\n", flush=True)
+
+
+def main(folder: Path) -> None:
+  bed = Testbed(folder / "testbed")
+  for name, taste in TASTES.items():
+    compare(bed, taste, folder / name)
 
 
 if __name__ == "__main__":

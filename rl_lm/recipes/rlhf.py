@@ -31,6 +31,8 @@ def train_reward_model(job: Job) -> dict[str, Any]:
   """Trains `model.name` and a score head on pairs. `hf/` is then a sequence classifier."""
   if job.config.objective.name != "bradley_terry":
     raise UserError("The recipe train_reward_model needs objective.name=bradley_terry. Set it.")
+  if not job.config.eval.collector:  # Without one, --mode=eval and export would not load the head.
+    raise UserError("A reward model generates nothing. Set eval.collector=compare_pairs.")
   return rlvr(job)
 
 

@@ -124,17 +124,18 @@ def test_rlhf_stopped_in_every_stage_ends_as_an_unbroken_run(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-  ("change", "named"),
+  ("name", "change", "named"),
   [
-    ({"reward.name": "none"}, "nothing reads"),
-    ({"rlhf.reward_steps": 0}, "at least 1"),
-    ({"bradley_terry.margin": -1.0}, "margin"),
+    ("rlhf", {"reward.name": "none"}, "nothing reads"),
+    ("rlhf", {"rlhf.reward_steps": 0}, "at least 1"),
+    ("rlhf", {"bradley_terry.margin": -1.0}, "margin"),
+    ("reward_model", {"eval.collector": ""}, "compare_pairs"),
   ],
 )
-def test_rlhf_refuses_a_bad_setting_before_any_stage(tmp_path, change, named):
+def test_a_bad_setting_is_refused_before_any_stage(tmp_path, name, change, named):
   with pytest.raises(UserError, match=named):
-    rl_lm.train(small("rlhf", tmp_path, change), tmp_path / "run")
-  assert not (tmp_path / "run/supervised").exists()
+    rl_lm.train(small(name, tmp_path, change), tmp_path / "run")
+  assert not list(tmp_path.glob("run/**/metrics.jsonl"))
 
 
 @pytest.mark.parametrize("name", ["dpo", "reward_model", "rlhf"])
