@@ -30,7 +30,6 @@ _ONCE = {"rl.steps": 1, "rl.minibatches": 20, "rl.epochs": 4, "rollout.prompts_p
 ARMS: dict[str, tuple[str, dict[str, Any]]] = {
   "grpo": ("grpo", _ITERATED),
   "rft": ("rft", _ITERATED),
-  "rft_with_repeats": ("rft", _ITERATED | {"rejection.unique": False}),
   "rft_once": ("rft", _ONCE),
 }
 
@@ -51,7 +50,7 @@ def arm(testbed: Testbed, name: str, split: str, rate: float) -> ConfigDict:
     "data.eval": str(testbed.data / f"rotate_{split}.jsonl"),
     "reward": {"name": testbed.config.reward.name, "timeout": 0.0},
     "rollout": {"max_new_tokens": 10, "max_rows": 256},
-    "rl.microbatch_tokens": 512,
+    "rl.microbatch_tokens": 256,
     "optimizer": {"learning_rate": rate, "measure_spectrum_every": 0},
     "checkpoint.every": 0,
     "log.groups": 0,
@@ -81,7 +80,7 @@ def main(folder: Path) -> None:
   arms = {f"{name}@{rate}": arm(testbed, name, "test", rate) for name, rate in rates.items()}
   tested = rl_lm.sweep("grpo", folder / "fine_tuning", arms, figures=figures)
 
-  base = arm(testbed, "grpo", "test", 0.0)
+  base = changed(arm(testbed, "grpo", "test", 0.0), {"eval.max_examples": 256})
   noisy = "benchmarks.studies.rejection_sampling:unsure"
   scorers = {"likelihood": "likelihood", "noisy": noisy, "oracle": base.reward.name}
   trials = {name: best_of_16(base, scorer) for name, scorer in scorers.items()}
