@@ -23,14 +23,19 @@ STEPS, EPISODES = 20, 128
 RATES = (2e-4, 5e-4, 1.2e-3)
 _TUNING_SEED = 100
 _CRITIC = {"value_head.learning_rate": 1e-2}
+_IN_GROUPS = {"rollout.prompts_per_step": EPISODES // 8, "rollout.group_size": 8}
+_LIMITS = ("clip_low", "clip_high", "dual_clip", "capped", "importance_truncated")
 
 # The config, and what else differs.
 ARMS: dict[str, tuple[str, dict[str, Any]]] = {
   **{name: (name, {}) for name in ("grpo", "dr_grpo", "rloo", "reinforce_pp")},
   "ppo": ("ppo", _CRITIC | {"rl.epochs": 1}),
   "actor_critic": ("actor_critic", _CRITIC | {"rl.minibatches": 1}),
-  # Two rounds a step, for half of the steps, sample no more than the others do.
-  "dapo": ("dapo", {"dynamic_sampling.rounds": 2, "rl.steps": STEPS // 2}),
+  # Without groups they see eight times as many prompts. These two tell that from the method.
+  "ppo_in_groups": ("ppo", _CRITIC | _IN_GROUPS),
+  "reinforce_pp_in_groups": ("reinforce_pp", _IN_GROUPS),
+  # Two rounds a step, for half of the steps, give as many episodes and updates as the others have.
+  "dapo": ("dapo", {"dynamic_sampling.rounds": 2, "rl": {"steps": STEPS // 2, "minibatches": 8}}),
   **{name: (name, {}) for name in ("gspo", "cispo", "tic_grpo", "grpo2")},
   "dual_clip": ("grpo", {"objective.surrogate": "dual_clip"}),
   "kl": ("grpo", {"objective.kl_coefficient": 0.04}),
@@ -62,14 +67,13 @@ def arm(testbed: Testbed, name: str, split: str, rate: float) -> ConfigDict:
 
 def figures(run: Path) -> Figures:
   results, lines = read_json(run / "eval.json"), read_metric(run, "entropy")
-  tokens = read_metric(run, "sampling/tokens") or read_metric(run, "completion_tokens")
-  sides = [read_metric(run, f"clip_{side}_fraction").values() for side in ("low", "high")]
+  shares = {limit: read_metric(run, f"{limit}_fraction").values() for limit in _LIMITS}
   return {
     "correct before": results["before"]["correct"],
     "correct": results["after"]["correct"],
     "last entropy": lines[max(lines)],
-    "clipped": sum(statistics.fmean(side) for side in sides if side),
-    "sampled tokens": sum(tokens.values()),
+    "sampled tokens": sum(read_metric(run, "completion_tokens").values()),
+    **{limit: statistics.fmean(found) if found else None for limit, found in shares.items()},
   }
 
 

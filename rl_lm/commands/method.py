@@ -77,7 +77,7 @@ class MethodParts:
         "The advantage would ignore objective.critic. Set advantage.name=gae, or give your own "
         "the attribute needs_values, and have it write the column value_target."
       )
-    if needs_values and not self._objective.heads:
+    if needs_values and not (self._objective.heads and self._objective.heads.needs_old):
       raise UserError(
         f"advantage.name={config.advantage.name} reads the values of a critic. Set "
         "objective.critic=value_head."

@@ -27,6 +27,7 @@ def resample_flat(collect: Collector, retries: int = 3) -> Collector:
           groups[place] = group
     return groups
 
+  vars(collect_again)["keeps"] = getattr(collect, "keeps", is_mixed)  # For `dynamic_sampling`.
   return collect_again
 
 

@@ -29,6 +29,12 @@ _SYMPTOMS = (
     "the answers. A warm start or a larger rollout.group_size may help.",
   ),
   _Symptom(
+    "with_advantage",
+    lambda m: m["with_advantage"] == 0 and m.get("grad_norm") == 0 and m.get("flat_groups") != 1,
+    "no episode has an advantage, so the gradient is 0",
+    "Check that advantage.name and its options suit the rewards in samples.jsonl.",
+  ),
+  _Symptom(
     "sampling/filled",
     lambda m: m["sampling/filled"] == 0,
     "dynamic sampling has kept no group, so there was no update",

@@ -38,6 +38,7 @@ def refusal(tmp_path, monkeypatch, capsys):
   """Runs the command line, which must stop before it compiles, and returns what it said."""
   monkeypatch.chdir(tmp_path)
   pathlib.Path("train.jsonl").write_text(LINES)
+  jax.random.key(0)  # A process's first key is itself compiled.
 
   def run(settings):
     settings = {"model.name": "scratch", "data.train": "train.jsonl", **settings}

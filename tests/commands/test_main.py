@@ -106,7 +106,7 @@ def test_the_modes_in_turn(flags, tmp_path, capsys):
     ("--config.seed=99999999999999999999", "seed is"),
     ("--config.eval.correct_at=nan", "eval.correct_at"),
     ("--config.reward.timeout=-1", "reward.timeout"),
-    ("--config.rl.hooks=functools:partial", "created with no arguments"),
+    ("--config.rl.hooks=functools:partial", "created with its section's options alone"),
     ("--prompt=Hello", "--mode=sample"),
     ("--checkpoint=best", "--mode=eval, sample or export"),
     ("rl.steps=3", "not a flag"),

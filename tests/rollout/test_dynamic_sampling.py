@@ -109,3 +109,12 @@ def test_groups_set_aside_are_logged_observed_and_checked_but_never_trained_on(t
   assert line["completion_tokens"] == line["sampling/tokens"] and "grad_norm" not in line
   assert "4 of 16 rewards failed" in caplog.text and "has kept no group" in caplog.text
   assert all(sample["set_aside"] for sample in read_lines(tmp_path / "run/samples.jsonl"))
+
+
+def test_a_collectors_own_choice_of_groups_passes_through_resample_flat():
+  def choosy(examples, run):
+    return collect(examples, run)
+
+  choosy.keeps = lambda group: group[0].score.total == 2
+  groups = dynamic_sampling(resample_flat(choosy), rounds=1)([(1, 0), (2, 0)], None)
+  assert rewards(groups) == [(2, 0)]

@@ -36,3 +36,10 @@ def test_the_best_is_by_validation_if_there_is_any_and_else_by_mean_training_rew
       best.offer(step, metrics, step % 2 == 0, config)
   assert (by_training.step, by_training.reward) == (2, 4)
   assert (by_validation.step, by_validation.reward) == (3, 0.5)
+
+
+def test_no_advantage_warns_only_if_nothing_else_trains_or_explains_it(caplog):
+  idle = {"with_advantage": 0.0, "grad_norm": 0.0}
+  assert warned_steps(caplog, [idle] * 5) == [5]
+  assert warned_steps(caplog, [idle | {"flat_groups": 1.0}] * 5) == [5]
+  assert warned_steps(caplog, [idle | {"grad_norm": 0.3}] * 5) == []
