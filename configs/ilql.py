@@ -30,7 +30,7 @@ def get_config(variant: str = "") -> ConfigDict:
   )
   config.eval.collector = "value_guided"
   config.value_guided = ConfigDict(dict(beta=4.0))
-  # A reward moves back by one token at a time, and the slow heads must follow it each time.
+  # The last token's Q must learn the reward, which then moves back by one token at a time.
   config.rl.steps, config.checkpoint.every = 2000, 500
   config.optimizer.learning_rate = 1e-5
   if variant == "tiny":

@@ -25,9 +25,9 @@ def rejection(
   however few they are.
 
   Args:
-    config: The run's, for its reduction. Without one, that is the token mean.
-    accept: `correct`, `threshold` or `all`. A reward that gives no grades is correct from
-      `threshold` up.
+    config: The run's, for its reduction and `eval.correct_at`. Without one, the token mean and 1.
+    accept: `correct`, `threshold` or `all`. Correct is what an evaluation counts so, and a
+      length term has no say in it.
     threshold: The least reward that `threshold` accepts.
     best: Keeps only this many of a group's accepted episodes, by reward. 0 keeps all.
     unique: Whether a response that a group repeats counts once.
@@ -36,13 +36,14 @@ def rejection(
   if best < 0 or not math.isfinite(threshold):
     raise ValueError(f"best must be at least 0 and threshold finite, but are {best}, {threshold}.")
   reduction = config.objective.reduction if config else "token_mean"
+  correct_at = config.eval.correct_at if config else 1.0
 
   def accepts(episode: Episode) -> bool:
     score = episode.score
-    if score.total is None or not episode.chosen.any():
+    if score.total is None or score.merit is None or not episode.chosen.any():
       return False
-    if accept == "correct" and score.outcome:
-      return score.outcome == Outcome.CORRECT
+    if accept == "correct":
+      return score.outcome == Outcome.CORRECT if score.outcome else score.merit >= correct_at
     return accept == "all" or score.total >= threshold
 
   def keep(group: Group) -> list[bool]:

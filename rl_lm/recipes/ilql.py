@@ -23,7 +23,6 @@ from rl_lm.errors import UserError
 from rl_lm.model.decoder import look_up
 from rl_lm.model.products import contract, project_few
 from rl_lm.model.token_stats import CHUNK, Readout, token_stats
-from rl_lm.objectives.advantages import ADVANTAGES
 from rl_lm.objectives.segments import tally, weighted_total
 from rl_lm.objectives.values import expectile_loss, ilql_logits, q_targets
 from rl_lm.optim.optimizers import BoundedOptimizer
@@ -63,7 +62,7 @@ def ilql_objective(
     polyak: The share of the way by which the slow heads follow the others at each update.
     learning_rate: Of the heads alone.
   """
-  if config and config.advantage.name in ADVANTAGES:
+  if config and config.advantage.name != "token_rewards" and ":" not in config.advantage.name:
     raise ValueError(
       f"ILQL learns from rewards, but advantage.name={config.advantage.name} would give it "
       "advantages. Set advantage.name=token_rewards."

@@ -1,19 +1,23 @@
 """A collector that samples nothing: it replays the responses and rewards in the data's rows."""
 
 import dataclasses
+import itertools
 import math
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from absl import logging
+from ml_collections import ConfigDict
 
 from rl_lm.data.columns import get, is_blank
 from rl_lm.errors import UserError
+from rl_lm.objectives.advantages import ADVANTAGES
 from rl_lm.objectives.supervised import supervised_objective
 from rl_lm.programs import build_once
 from rl_lm.rollout.collector import GroupCollector
+from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seams import Collector, Handle
 from rl_lm.types import Episode, Example, Group, Score
 
@@ -27,6 +31,7 @@ class _Replay:
   """Makes each row a group of one off-policy episode."""
 
   plain: GroupCollector
+  encode: PromptEncoder
   response_field: str
   reward_field: str
   logprobs: bool
@@ -83,9 +88,9 @@ class _Replay:
     tokens: list[int] = []
     chosen: list[bool] = []
     ends = []
-    for number, (own, text) in enumerate(parts, 1):
-      stops = own and not (was_cut and text and number == len(parts))
-      ids = run.tokenizer.encode(text) + run.tokenizer.stop_ids[: int(stops)]
+    for number, ((own, _), ids) in enumerate(zip(parts, self._ids(example, parts), strict=True), 1):
+      if was_cut and number == len(parts) and len(ids) > 1:
+        ids = ids[:-1]
       tokens += ids
       chosen += [own] * len(ids)
       ends += [len(tokens) - 1] * own
@@ -100,7 +105,7 @@ class _Replay:
     starts = np.diff(mask.astype(int), prepend=1) > 0
     return Episode(
       example,
-      self.plain.encode(example),
+      self.encode(example),
       np.array(tokens[:limit], np.int32),
       mask,
       np.cumsum(starts, dtype=np.int32),
@@ -110,6 +115,16 @@ class _Replay:
       off_policy=True,
       score=self._score(example, ends, mask),
     )
+
+  def _ids(self, example: Example, parts: Sequence[tuple[bool, str]]) -> Iterator[tuple[int, ...]]:
+    """The chat template shapes the first turn, and the later ones end with the same token."""
+    tokenizer = self.encode.tokenizer
+    yield (first := self.encode.response(example, parts[0][1]))
+    for (_, before), (own, text) in itertools.pairwise(parts):
+      if own:
+        yield tokenizer.encode_response(before, text)[:-1] + first[-1:]
+      else:
+        yield tokenizer.encode(text)
 
   def _score(self, example: Example, ends: Sequence[int], chosen: np.ndarray) -> Score:
     """Each turn's reward lies on its last token, and that of a cut turn on the last one kept."""
@@ -168,29 +183,50 @@ class _Replay:
 
 
 def logged(
-  collect: Collector, *, response_field: str = "", reward_field: str = "", logprobs: bool = True
+  collect: Collector,
+  *,
+  config: ConfigDict | None = None,
+  response_field: str = "",
+  reward_field: str = "",
+  logprobs: bool = True,
 ) -> Collector:
   """Replays each row's response as an off-policy episode, with the row's reward.
 
   Args:
     collect: The plain collector, for its prompt wording, token limit and reward.
+    config: The run's.
     response_field: The column of responses: text, or messages in which other roles than the
       assistant's are observations. By default `response` or `completion`. Dots reach nested fields.
     reward_field: The column of rewards. By default `reward`, and without that `reward.name` grades.
     logprobs: Whether a pass of the policy supplies the sampler's columns, as if it had written the
       responses. Policy-gradient objectives need them.
   """
-  if not isinstance(collect, GroupCollector):
+  if not (isinstance(collect, GroupCollector) and isinstance(collect.encode, PromptEncoder)):
     raise ValueError("logged takes the place of the sampler, so name it first in the list.")
   if collect.sampling.keep_hidden:
     raise ValueError(
       "An exact trust region needs the sampler's distribution, which logged rows lack. Unset "
       "trust_region.criterion."
     )
-  return _Replay(collect, response_field, reward_field, logprobs)
+  if config:
+    _check_method(config, logprobs)
+  return _Replay(collect, collect.encode, response_field, reward_field, logprobs)
 
 
 vars(logged).update(reads_rows=True)
+
+
+def _check_method(config: ConfigDict, logprobs: bool) -> None:
+  name = config.advantage.name
+  options = config.get(name, {})
+  is_alone = "," not in config.rollout.collector  # A later wrapper may form groups.
+  if is_alone and (name in ADVANTAGES or (name == "reinforce_pp" and options.get("baseline"))):
+    raise ValueError(
+      f"Each logged row is a group of one, so advantage.name={name} would give it 0. Use "
+      "--config=ilql or rft, or reinforce_pp without its baseline."
+    )
+  if not logprobs and (config.objective.name == "policy" or options.get("kl_coefficient")):
+    raise ValueError("This method reads the sampler's log-probs. Set logged.logprobs=True.")
 
 
 def _number(value: Any) -> float:

@@ -1,9 +1,9 @@
 import dataclasses
-import types
 
 import numpy as np
 import pytest
 
+from rl_lm.config import changed, default_config
 from rl_lm.objectives import policy_objective, supervised_objective
 from rl_lm.objectives.reductions import REDUCTIONS
 from rl_lm.objectives.rejection import rejection
@@ -47,14 +47,16 @@ def test_what_is_kept(options, kept):
       np.testing.assert_allclose(values, factor * (place in kept), rtol=1e-6)
 
 
-def test_a_reward_without_grades_is_correct_from_the_threshold():
-  (advantages,) = rejection()([[episode((1,), [2], reward) for reward in (0.99, 1.0)]])
-  assert np.concatenate(advantages).tolist() == [0, 2]
+def test_a_reward_without_grades_is_correct_as_in_an_evaluation():
+  scores = Score(0.49), Score(0.5), Score(0.2, unshaped=1.0), Score(1.0, unshaped=0.0)
+  group = [dataclasses.replace(episode((1,), [2]), score=score) for score in scores]
+  (advantages,) = rejection(config=changed(default_config(), {"eval.correct_at": 0.5}))([group])
+  assert np.concatenate(advantages).tolist() == [0, 2, 2, 0]
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_the_loss_is_the_supervised_loss_of_the_kept_episodes(reduction):
-  config = types.SimpleNamespace(objective=types.SimpleNamespace(reduction=reduction))
+  config = changed(default_config(), {"objective.reduction": reduction})
   scored = GROUP[:4]
   (advantages,) = rejection(config=config)([scored])
   rows = [{"logprob": -e.tokens / 3} for e in scored]

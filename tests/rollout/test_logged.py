@@ -2,8 +2,11 @@ import functools
 
 import numpy as np
 import pytest
+import tokenizers
+import transformers
 
 from rl_lm.errors import UserError
+from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.objectives.token_advantages import TokenRewards
 from rl_lm.rewards import make_reward
 from rl_lm.rewards.simple import none
@@ -67,6 +70,22 @@ def test_other_roles_are_observations_and_each_turn_may_have_a_reward(limit, rew
   assert episode.turns.tolist() == [0, 0, 0, 0, 0, 1, 1][:limit]
   assert (episode.text, episode.score.total) == ("c", 7)
   assert TokenRewards()([[episode]])[0][0].tolist() == rewards
+
+
+def test_turns_get_the_templates_end_token_and_no_leading_space():
+  symbols = ["<eos>", "<end>", "▁", "4", "2", "?", ":"]
+  model = tokenizers.Tokenizer(tokenizers.models.BPE({s: i for i, s in enumerate(symbols)}, []))
+  model.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+  backend = transformers.PreTrainedTokenizerFast(tokenizer_object=model, eos_token="<eos>")
+  backend.add_tokens("<end>", special_tokens=True)
+  backend.chat_template = (
+    "{% for m in messages %}:{{ m.content }}<end>{% endfor %}{{ ':' * add_generation_prompt }}"
+  )
+  plain = GroupCollector(PromptEncoder(Tokenizer(backend, [1])), SamplingParams(20), 1, None)
+  said = [("assistant", "42"), ("user", "?"), ("assistant", "2")]
+  row = {"response": [{"role": role, "content": text} for role, text in said], "reward": 1}
+  ((episode,),) = logged(plain, logprobs=False)([Example("1", "?", fields=row)], shared_run())
+  assert [symbols[i] for i in episode.tokens[episode.chosen]] == ["4", "2", "<end>", "2", "<end>"]
 
 
 def test_the_policy_stands_in_for_the_sampler():
