@@ -15,7 +15,9 @@ from rl_lm.judge_options import judge_section
 def get_config(variant: str = "") -> ConfigDict:
   config = load_config("grpo").unlock()
   config.recipe = "outer_prefix"
-  config.outer_prefix = ConfigDict(dict(probability=0.2, temperature=0.4, cut="entropy", room=0.25))
+  config.outer_prefix = ConfigDict(
+    dict(probability=0.2, temperature=0.4, max_tokens=256, cut="entropy", room=0.25)
+  )
   config.weak = ConfigDict(judge_section(model="distilbert/distilgpt2"))
   config.eval.update(samples=8, pass_at=(1, 8))  # The method's gain is in pass@k.
   if variant == "tiny":

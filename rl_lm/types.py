@@ -95,6 +95,7 @@ class Episode:
     metrics: Numbers from its collector. Each is logged as its mean over the episodes that have it.
     seed: That of its request to the sampler, which no other response of the run shares.
     set_aside: Whether its group is logged and shown to the prompt source, but not trained on.
+    spent: How many of the context's last tokens are a prefix, which counts against the limit.
   """
 
   example: Example
@@ -111,6 +112,7 @@ class Episode:
   metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
   seed: tuple[int, ...] = ()
   set_aside: bool = False
+  spent: int = 0
 
   def with_columns(self, **columns: np.ndarray) -> "Episode":
     """Returns a copy that also has these per-token columns."""

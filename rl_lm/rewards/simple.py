@@ -28,5 +28,5 @@ class Overlong:
     self([])  # Refuses a bad buffer now.
 
   def __call__(self, episodes: Group) -> np.ndarray:
-    lengths = np.array([len(episode.tokens) for episode in episodes])
+    lengths = np.array([episode.spent + len(episode.tokens) for episode in episodes])
     return overlong_penalty(lengths, self._limit, self._buffer)

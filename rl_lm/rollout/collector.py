@@ -102,6 +102,7 @@ class GroupCollector:
       version=run.version,
       columns=columns,
       seed=request.seed,
+      spent=request.spent,
     )
 
   def _text(self, tokens: Sequence[int], tokenizer: Tokenizer) -> str:

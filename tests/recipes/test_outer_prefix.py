@@ -187,9 +187,10 @@ def test_the_weak_model_may_be_on_a_server(config):
     server.answer = lambda request: {"choices": [{"text": "a\nb", "finish_reason": "stop"}]}
     weak = {"factory": "", "model": "weak", "url": server.url, "cache": "none"}
     keys = {"weak": weak, "outer_prefix.probability": 1.0, "rl.steps": 1, "data.eval": ""}
+    keys["outer_prefix.max_tokens"] = 6
     rl_lm.train(changed(config, keys), "run")
   asked = [request.body for request in server.requests if "prompt" in request.body]
-  assert [(body["temperature"], body["max_tokens"]) for body in asked] == [(0.4, 8)] * 2
+  assert [(body["temperature"], body["max_tokens"]) for body in asked] == [(0.4, 6)] * 2
   assert [line["completion"][:2] for line in read_lines(Path("run/samples.jsonl"))] == ["a\n"] * 8
 
 
@@ -215,12 +216,20 @@ def test_refills_get_prefixes_too(config):
 def test_a_build_goes_on_after_an_outage_and_other_settings_start_anew(tmp_path, monkeypatch):
   monkeypatch.setattr(store, "PART_SIZE", 8)
   examples = [Example(str(n), f"{n}?") for n in range(16)]
-  written, failed = {"prefix": "So", "dropped": None}, {"dropped": "failed", "cause": "Down."}
-  with pytest.raises(UserError, match="none of 8 solutions: Down"):
-    store.PrefixStore(tmp_path, {}).fill(
-      examples, lambda part: [written if part[0].id == "0" else failed] * 8
-    )
+  written = {"prefix": "So", "dropped": None}
+  failed = {"prefix": "", "dropped": "failed", "cause": "Down."}
+
+  def build(down):
+    kept = store.PrefixStore(tmp_path, {})
+    todo = kept.missing(examples, retry=True)
+    kept.fill(todo, lambda part: [failed if int(e.id) in down else written for e in part])
+    return [int(e.id) for e in todo]
+
+  with pytest.raises(UserError, match="failed on 5 of 8 prompts: Down"):
+    build([2, 3, *range(11, 16)])
   assert store.PrefixStore(tmp_path, {}).missing(examples) == examples[8:]
+  assert build([3]) == [2, 3, *range(8, 16)]
+  assert build([3]) == [3]  # One that always fails stops nothing.
   other = store.PrefixStore(tmp_path, {"cut": "random"})
   assert other.missing(examples) == examples
   with pytest.raises(UserError, match=r"0 of 16 solutions .* 16 for one_step"):
@@ -232,6 +241,7 @@ def test_a_build_goes_on_after_an_outage_and_other_settings_start_anew(tmp_path,
   [
     ("outer_prefix.probability", 1.5),
     ("outer_prefix.temperature", -1.0),
+    ("outer_prefix.max_tokens", 0),
     ("outer_prefix.room", 1.0),
     ("outer_prefix.cut", "entropi"),
     ("outer_prefix.step_end", "("),

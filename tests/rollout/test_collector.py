@@ -4,10 +4,12 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
+from ml_collections import ConfigDict
 
 from rl_lm.data.packing import pack
 from rl_lm.errors import UserError
 from rl_lm.model.tokenizer import byte_tokenizer
+from rl_lm.rewards.simple import Overlong
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seeds import Stream
@@ -80,6 +82,8 @@ def test_a_prefix_is_shared_context_that_is_graded_and_uses_up_the_limit():
   for e in prefixed:
     assert run.tokenizer.decode(e.context) == "Say something.So, "
     assert e.text == "So, " + run.tokenizer.decode(e.tokens) and e.truncated
+  shaping = Overlong(config=ConfigDict({"rollout": {"max_new_tokens": 8}}), buffer=2)
+  assert shaping([prefixed[0], plain[0]]).tolist() == [-1, -1]
   ((batch, _),) = pack(prefixed, [1.0] * 3, 128)
   assert batch.weight.sum() == batch.mask.sum() == 12
   assert (batch.inputs == run.tokenizer.encode(",")[0])[batch.layout.episode < 0].sum() == 1

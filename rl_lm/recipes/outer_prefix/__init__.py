@@ -27,6 +27,7 @@ def outer_prefix(
   *,
   probability: float = 0.2,
   temperature: float = 0.4,
+  max_tokens: int = 256,
   cut: str = "entropy",
   step_end: str = STEP_END,
   final_answer: str = FINAL_ANSWER,
@@ -38,6 +39,7 @@ def outer_prefix(
     job: The run.
     probability: That a prompt gets its prefix, each time it is drawn.
     temperature: The weak model's.
+    max_tokens: Of its solutions, which `rollout.max_new_tokens` also limits.
     cut: `entropy` or `random`.
     step_end: A regular expression for what ends a step.
     final_answer: One for what a prefix may not hold. If empty, it may hold anything.
@@ -48,11 +50,12 @@ def outer_prefix(
     raise UserError(f"outer_prefix.probability is {probability}, but must be from 0 to 1.")
   cutter = Cutter(cut, step_end, final_answer, room, config.rollout.max_new_tokens)
   weak = make_judge(**options_of(config, SECTION), section=SECTION)
-  writer = PrefixWriter(job, weak, temperature, cutter)
+  writer = PrefixWriter(job, weak, temperature, max_tokens, cutter)
   store = PrefixStore(job.workdir.path / "prefixes", writer.settings)
 
   rl = job.stage("rl", config.rl.steps)
-  missing = store.missing(_may_get_a_prefix(job, probability))
+  # Once RL has started, a prefix that came late would make a resume differ.
+  missing = store.missing(_may_get_a_prefix(job, probability), retry=not rl.started)
   if missing or not rl.started:  # A run that is given more steps needs its starting policy again.
     _check_start_remains(job, rl.started)
     warm_start(job)

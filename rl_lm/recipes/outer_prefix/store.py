@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from absl import logging
-
 from rl_lm import hosts
 from rl_lm.checkpoints import files, sharing
 from rl_lm.errors import UserError
@@ -41,10 +39,14 @@ class PrefixStore:
     prefix, dropped = self._rows.get(digest(example.prompt), ("", None))
     return "" if dropped else prefix
 
-  def missing(self, examples: Iterable[Example]) -> list[Example]:
-    """Returns an example for each of their prompts that has no row yet."""
+  def missing(self, examples: Iterable[Example], retry: bool = False) -> list[Example]:
+    """Returns an example for each prompt that has no row yet or, with `retry`, a failed one."""
     by_key = {digest(example.prompt): example for example in examples}
-    return [example for key, example in by_key.items() if key not in self._rows]
+    return [
+      example
+      for key, example in by_key.items()
+      if key not in self._rows or (retry and self._rows[key][1] == FAILED)
+    ]
 
   def fill(
     self, examples: Sequence[Example], write: Callable[[Sequence[Example]], Sequence[Row]]
@@ -60,19 +62,25 @@ class PrefixStore:
       self._report()
 
   def _add(self, examples: Sequence[Example], rows: Sequence[Row]) -> None:
-    if all(row["dropped"] == FAILED for row in rows):  # As in an outage, so they are not saved.
-      problem = f"The weak model gave none of {len(rows)} solutions: {rows[0]['cause']}"
-      if len(rows) >= _TELLING or not self._rows:
-        raise UserError(f"{problem}\nCheck the section `weak`. The same command then goes on.")
-      logging.warning("%s", problem)
-      return
     rows = [
       {"example": example.id, "key": digest(example.prompt), **row}
       for example, row in zip(examples, rows, strict=True)
     ]
+    self._check_few_failed([row for row in rows if row["key"] not in self._rows])
     lines = "".join(json.dumps(row) + "\n" for row in rows)
     files.write_bytes(files.unused(self._folder, "part-{}.jsonl"), lines.encode())
     self._rows |= {row["key"]: (row["prefix"], row["dropped"]) for row in rows}
+
+  def _check_few_failed(self, new: Sequence[Row]) -> None:
+    """Most fail in an outage. Their part is then not saved, so the next run asks for it again."""
+    causes = [row["cause"] for row in new if row["dropped"] == FAILED]
+    most = len(new) >= _TELLING and 2 * len(causes) > len(new)
+    if most or (not self._rows and len(causes) == len(new)):
+      raise UserError(
+        f"The weak model failed on {len(causes)} of {len(new)} prompts: {causes[0]}\nCheck the "
+        "section `weak`, and that its context holds a prompt and outer_prefix.max_tokens. The "
+        "same command then goes on."
+      )
 
   def _report(self) -> None:
     dropped = collections.Counter(why for _, why in self._rows.values() if why)
@@ -96,7 +104,8 @@ def _read(folder: Path) -> dict[str, tuple[str, str | None]]:
   for path in sorted(folder.glob("part-*.jsonl")):
     try:
       for row in map(json.loads, path.read_bytes().splitlines()):
-        rows[row["key"]] = row["prefix"], row["dropped"]
+        if row["dropped"] != FAILED or row["key"] not in rows:  # A retry may sort before it.
+          rows[row["key"]] = row["prefix"], row["dropped"]
     except (OSError, ValueError, KeyError, TypeError) as error:
       raise UserError(f"Cannot read {path} ({error!r}). Delete it to build it anew.") from None
   return rows

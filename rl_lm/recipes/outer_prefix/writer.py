@@ -37,11 +37,14 @@ class PrefixWriter:
   job: Job
   weak: Judge
   temperature: float
+  max_tokens: int
   cutter: Cutter
 
   def __post_init__(self) -> None:
     if not 0 <= self.temperature < math.inf:
       raise UserError(f"outer_prefix.temperature is {self.temperature}, but must be 0 or more.")
+    if self.max_tokens < 2:
+      raise UserError(f"outer_prefix.max_tokens is {self.max_tokens}, but must be at least 2.")
     if not hasattr(self.weak, "generate"):
       raise UserError(f"The model of {SECTION}.factory needs a method `generate`.")
     if not self.job.run.tokenizer.backend.is_fast:
@@ -60,6 +63,7 @@ class PrefixWriter:
       **{f"{SECTION}.{key}": weak.get(key, "") for key in ("model", "factory", "dtype")},
       "model.scratch": config.model.scratch.to_dict(),
       "temperature": self.temperature,
+      "max_tokens": self.max_tokens,
       **dataclasses.asdict(self.cutter),
     }
 
@@ -86,7 +90,7 @@ class PrefixWriter:
     shares = hosts.on_each(
       lambda: self.weak.generate(
         [self.job.encode.worded(example.prompt) for example in own],
-        max_new_tokens=self.cutter.limit,
+        max_new_tokens=min(self.max_tokens, self.cutter.limit),
         temperature=self.temperature,
         seeds=[self._seed(example, _SOLUTION) for example in own],
         stop=tuple(self.job.config.rollout.stop_strings),
