@@ -38,6 +38,9 @@ OBJECTIVES = {
     "objective": dict(kl_coefficient=0.3, entropy_coefficient=0.2, reduction="sequence_mean"),
     "trust_region": dict(criterion="sampled_avg", mean_threshold=0.04),
   },
+  "exactly_masked": {
+    "trust_region": dict(criterion="combined", max_threshold=0.09, mean_threshold=0.03),
+  },
   "by_whole_episodes": {
     "objective": dict(ratio="trajectory", surrogate="capped", correction="truncated_importance"),
     "objective.reduction": "constant",
@@ -63,6 +66,9 @@ def random_episodes():
     columns = {name: random.normal(-2, 0.2, length) for name in LOGPROBS}
     columns |= {name: random.random(length) for name in ("entropy", "old_value", "value_target")}
     columns["advantage"] = (-1) ** index * random.uniform(0.1, 0.5)
+    # Too far from the sampler: episode 2 on average, 3 at one token, and 5, which is exempt.
+    columns["sampler_kl"] = {2: 0.05, 3: [0.1] + [0.01] * 11, 5: 1.0}.get(index, 0.01)
+    columns["off_policy"] = index == 5
     tokens, reward = random.integers(VOCABULARY, size=length), [1, 0, 0.5, 2, -1][index % 5]
     hidden = np.float32(random.normal(size=(length, WIDTH)))
     episodes.append(
@@ -120,6 +126,8 @@ class Harness:
       return jnp.where(batch.mask, values, filler)
 
     stats = TokenStats(spoil(outputs["logprob"]), spoil(outputs["entropy"]))
+    if self.objective.needs_sampler_distribution:
+      stats = stats._replace(sampler_kl=spoil(batch.columns["sampler_kl"]))
     if self.objective.heads:
       hidden = jnp.nan_to_num(outputs["hidden"], nan=9.0)  # A model's states are always finite.
       stats = stats._replace(
@@ -177,6 +185,11 @@ def test_an_objective_has_something_to_get_wrong(name):
   (loss, metrics, _), tokens = harness(name)(random_episodes())
   assert loss and metrics
   assert sum(any(x.any() for x in slopes.values()) for slopes in tokens.values()) >= 2
+
+
+def test_the_exact_mask_drops_two_episodes_and_spares_the_off_policy_one():
+  _, tokens = harness("exactly_masked")(random_episodes())
+  assert sorted(index for index, slopes in tokens.items() if not slopes["logprob"].any()) == [2, 3]
 
 
 @each_objective
