@@ -2,7 +2,7 @@
 
   python -m benchmarks.studies.rejection_sampling FOLDER
 
-The task is `rotate` of `digit_tasks`. Each arm's rate is the best of three on validation prompts,
+The task is `rotate` of `digit_tasks`. Each arm's rate is the best of four on validation prompts,
 with a seed that is then not used again. Best-of-N samples from the base model.
 """
 
@@ -22,7 +22,7 @@ from rl_lm.commands.inspect_model import evaluate
 from rl_lm.config import changed
 from rl_lm.evaluation.studies import Figures
 
-RATES = (5e-4, 1.2e-3, 3e-3)
+RATES = (2e-4, 5e-4, 1.2e-3, 3e-3)
 _TUNING_SEED = 100
 # Each samples 2,560 responses, and takes 80 updates.
 _ITERATED = {"rl.steps": 20, "rl.minibatches": 4, "rollout.prompts_per_step": 16}
