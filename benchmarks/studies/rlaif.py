@@ -28,7 +28,7 @@ from rl_lm.evaluation.studies import Figures
 from rl_lm.types import Messages
 
 STEPS, PROMPTS, GROUP = 60, 16, 8
-PAIRS = STEPS * PROMPTS * GROUP // 2  # Each is asked in two orders, so both methods ask as often.
+PAIRS = STEPS * PROMPTS * GROUP // 2  # With two orders each, both methods may ask as often.
 _SEEDS = {"validation": (100,), "test": SEEDS}
 
 
