@@ -13,7 +13,7 @@ from rl_lm.objectives.kl import KL_ESTIMATORS
 from rl_lm.objectives.ratios import Ratio, token_ratio, weight_moments
 from rl_lm.objectives.reductions import REDUCTIONS
 from rl_lm.objectives.segments import episode_mean, episode_sum, last_tokens, tally, weighted_total
-from rl_lm.objectives.surrogates import Surrogate, clipped_surrogate
+from rl_lm.objectives.surrogates import Limits, Surrogate, clipped_surrogate
 from rl_lm.objectives.trust_regions import TrustRegion, sampler_log_ratio
 from rl_lm.types import Array, Batch, Objective, Tally, TokenStats, needs_reference
 
@@ -69,7 +69,7 @@ def policy_objective(
       f"This surrogate would ignore clip_low={clip_low} and clip_high={clip_high}. Leave both at "
       f"{_WIDTH}. Its own bounds, if it has any, are options such as cispo.cap and capped.cap."
     )
-  limits = getattr(surrogate, "limits", lambda *_: {})
+  limits: Limits = getattr(surrogate, "limits", lambda *_: {})
 
   def loss(
     stats: TokenStats, batch: Batch, coefficients: Mapping[str, jax.Array]
