@@ -1,10 +1,10 @@
 """ILQL against fine-tuning on the rewarded rows of the same log.
 
-  python -m benchmarks.studies.ilql FOLDER
+  python -m benchmarks.studies.ilql FOLDER [TASK]
 
-The log has two responses of the base model of `digit_tasks` to each training prompt of `rotate`.
-All arms take the same steps on the same rows at one rate. ILQL's beta is chosen on validation
-prompts, and at a beta of 0 it is a plain clone of the log.
+The log has two responses of the base model of `digit_tasks` to each training prompt of a task,
+`rotate` or `add`. All arms take the same steps on the same rows at one rate. ILQL's beta is chosen
+on validation prompts, and at a beta of 0 it is a plain clone of the log.
 """
 
 import functools
@@ -31,8 +31,8 @@ ARMS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def write_log(testbed: Testbed, folder: Path, seed: int) -> Figures:
-  samples = testbed.sample(testbed.base, "rotate", "train", 2, folder / "samples.json")
+def write_log(testbed: Testbed, task: str, folder: Path, seed: int) -> Figures:
+  samples = testbed.sample(testbed.base, task, "train", 2, folder / "samples.json")
   write_rows(folder / "logged.jsonl", samples)
   return {"rows": len(samples), "correct": sum(row["reward"] for row in samples) / len(samples)}
 
@@ -52,15 +52,16 @@ def arm(testbed: Testbed, name: str, log: Path) -> ConfigDict:
   return changed(rl_lm.load_config(method), shared | own)
 
 
-def main(folder: Path) -> None:
-  testbed = Testbed(folder / "testbed")
-  log = rl_lm.sweep("grpo", folder / "log", {"base": functools.partial(write_log, testbed)}, [0])
+def main(folder: Path, task: str = "rotate") -> None:
+  testbed, folder = Testbed(folder / "testbed"), folder / task
+  write = functools.partial(write_log, testbed, task)
+  log = rl_lm.sweep("grpo", folder / "log", {"base": write}, [0])
   configs = {name: arm(testbed, name, log.folders["base"][0] / "logged.jsonl") for name in ARMS}
   runs = rl_lm.sweep("grpo", folder / "train", configs).folders
 
   def scored(name: str | None, split: str, beta: float | None, into: Path, seed: int) -> Figures:
     """No name stands for the base model."""
-    keys: dict[str, Any] = {"data.eval": str(testbed.data / f"rotate_{split}.jsonl"), "seed": seed}
+    keys: dict[str, Any] = {"data.eval": str(testbed.data / f"{task}_{split}.jsonl"), "seed": seed}
     keys |= {} if beta is None else {"value_guided.beta": beta}
     config = changed(configs[name or "filtered"], keys)
     trained = find_trained(config, Workdir(runs[name][seed]), named=False) if name else None
@@ -87,4 +88,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-  main(Path(sys.argv[1]))
+  main(Path(sys.argv[1]), *sys.argv[2:])
