@@ -64,7 +64,7 @@ def preference_pair(row: dict[str, Any], prompt_field: str = "") -> dict[str, An
     raise OddRow("a prompt or a message that is empty or malformed") from None
   if first == second:
     raise OddRow("two equal responses")
-  probability = _probability(row) if "chosen" in row else _share_of_votes(row)
+  probability = _probability(row) if row.keys() >= set(_SIDES[0]) else _share_of_votes(row)
   return {**row, "prompt": prompt, **_ordered(first, second, probability)._asdict()}
 
 
@@ -75,8 +75,8 @@ def opening_of(row: dict[str, Any], prompt_field: str = "") -> str | None:
   """
   if not has_pair_columns(row):
     return None
-  try:
-    prompt, _, _ = _parted(row, prompt_field)
+  try:  # A usual column decides, so that no other wording moves a pair.
+    prompt, _, _ = _parted(row, "" if _usual_column(row) else prompt_field)
   except (OddRow, UserError):
     return None
   if isinstance(prompt, str):
@@ -109,6 +109,8 @@ def _parted(row: dict[str, Any], prompt_field: str) -> tuple[str | Messages, str
   elif not (isinstance(first, str) and isinstance(second, str)):
     raise OddRow("a chat on one side and text on the other")
   elif prompt is None:
+    if _by_plain_name(row).keys() & {*PROMPT_FIELDS, "context", "passage"} - {"messages"}:
+      raise OddRow("an empty prompt, or one in a column that data.prompt_field must name")
     prompt = _common_start(first, second)
     first, second = first[len(prompt) :], second[len(prompt) :]
   elif isinstance(prompt, str) and (turns := _open_transcript(prompt)):
@@ -121,13 +123,24 @@ def _parted(row: dict[str, Any], prompt_field: str) -> tuple[str | Messages, str
   return prompt, first, second
 
 
-def _given_prompt(row: dict[str, Any], prompt_field: str) -> str | Messages | None:
+def _by_plain_name(row: dict[str, Any]) -> dict[str, str]:
+  return {re.sub("[ -]", "_", name.strip().lower()): name for name in row} | {n: n for n in row}
+
+
+def _usual_column(row: dict[str, Any]) -> str:
+  """Returns the first that is filled, or a template that joins an instruction and its input."""
+  columns = _by_plain_name(row)
   # `messages` beside a pair is a copy of the chosen dialogue.
-  usual = (name for name in PROMPT_FIELDS if name != "messages" and get(row, name) is not None)
-  if not (name := prompt_field or next(usual, "")):
+  usual = (columns.get(name, name) for name in PROMPT_FIELDS if name != "messages")
+  name = next((name for name in usual if get(row, name) is not None), "")
+  if name == columns.get("instruction") and not is_blank(row.get(columns.get("input", ""))):
+    return f"{{{name}}}\n\n{{{columns['input']}}}"
+  return name
+
+
+def _given_prompt(row: dict[str, Any], prompt_field: str) -> str | Messages | None:
+  if not (name := prompt_field or _usual_column(row)):
     return None
-  if name == "instruction" and not prompt_field and not is_blank(row.get("input")):
-    name = "{instruction}\n\n{input}"
   return read_prompt(Row(0, row), name)
 
 

@@ -35,6 +35,8 @@ def sides(start, **columns):
     (sides("", question="Sky?", system="Be brief."), [SYSTEM, *ASKED]),
     (sides("", instruction="Name it.", input="Sky"), "Name it.\n\nSky"),
     (sides("", instruction="Sky?", input=""), "Sky?"),
+    (sides("", Question="Sky?"), "Sky?"),
+    (sides("", Instruction="Name it.", Input="Sky"), "Name it.\n\nSky"),
     (sides([], prompt=LONGER), LONGER),
     (sides([], prompt="Sky?"), ASKED),
     (sides(LONGER), LONGER),
@@ -92,6 +94,9 @@ def test_votes_become_a_probability_and_the_better_response_is_chosen(votes, exp
     (sides("", prompt=" "), "empty"),
     (sides([]), "empty"),
     (sides(""), "no prompt"),
+    (sides("It is ", prompt=None), "empty prompt"),
+    (sides("It is ", context="Sky?"), "prompt_field"),
+    ({"prompt": "Q", "response1": "bad", "response2": "good", "chosen": 2}, "votes"),
     (sides("", prompt="Q", probability=1.5), "probability"),
     ({"chosen": [user("a"), bot("x")], "rejected": [user("b"), bot("y")]}, "differ before"),
     ({"chosen": [user("a"), bot("x")], "rejected": [user("a"), user("y")]}, "does not end"),
@@ -147,6 +152,12 @@ def test_all_pairs_of_a_dialogue_share_a_split(read, function):
   found = [read(rows, f"@{split}", function) for split in ("train", "validation", "test")]
   topics = [{example.prompt[0]["content"] for example in examples} for examples in found]
   assert sum(map(len, found)) == 160 and sum(map(len, topics)) == 40
+
+
+def test_no_wording_moves_a_pair_to_another_split(read):
+  rows = [sides("", instruction=f"Name {n}.", input="Sky") for n in range(40)]
+  ids = [[e.id for e in read(rows, "@test", prompt_field=x)] for x in ("", "{input} {instruction}")]
+  assert ids[0] == ids[1]
 
 
 def test_an_example_that_is_no_pair_names_the_fix():
