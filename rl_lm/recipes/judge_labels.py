@@ -5,9 +5,10 @@ where it stopped, and one with another judge or rubric never takes the old label
 """
 
 import dataclasses
+import functools
 import json
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from rl_lm.errors import UserError
 from rl_lm.rewards.judged import JudgeReward, Preference
 from rl_lm.rewards.judges import Failure
 from rl_lm.rewards.judges.cache import fingerprint
+from rl_lm.rewards.reward_model import STAGE
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seeds import Stream
 from rl_lm.sampling import SamplingParams
@@ -50,16 +52,40 @@ class _Part(NamedTuple):
 class Labeller:
   """Labels the two `columns` of examples, or with none, two samples of the policy for each."""
 
-  def __init__(self, job: Job, judge: JudgeReward, columns: Sequence[str]) -> None:
-    self._job, self._judge, self._columns = job, judge, columns
+  def __init__(
+    self, job: Job, make_judge: Callable[[], JudgeReward], columns: Sequence[str]
+  ) -> None:
+    self._job, self._make_judge, self._columns = job, make_judge, columns
+    # Once the reward model has a checkpoint, its pairs must stay as they are.
+    self._may_mend = not job.workdir.store.steps(STAGE)
     self._folder = job.workdir.path / _FOLDER
     keys = _JUDGE_KEYS + (() if columns else _POLICY_KEYS)
     self._settings = {key: value for key, value in flatten(job.config) if key.startswith(keys)}
 
+  @functools.cached_property
+  def _judge(self) -> JudgeReward:
+    """A run that has all its labels needs neither the judge's key nor its files."""
+    return self._make_judge()
+
+  def fitting(self, examples: Sequence[Example]) -> list[Example]:
+    """Drops the examples whose given responses are longer than the policy's own may be."""
+    limit, encode = self._job.config.rollout.max_new_tokens, self._job.encode
+    kept = [
+      e
+      for e in examples
+      if all(len(encode.response(e, _response(e, column))) <= limit for column in self._columns)
+    ]
+    cause = f"a response is longer than {limit} tokens (rollout.max_new_tokens)."
+    if examples and not kept:
+      raise UserError(f"In each of the {len(examples)} pairs to label, {cause} Raise that.")
+    if (dropped := len(examples) - len(kept)) and hosts.is_first():
+      logging.warning("Dropped %d of the %d pairs to label: %s", dropped, len(examples), cause)
+    return kept
+
   def check_ready(self, sets: Mapping[str, Sequence[Example]]) -> None:
     """Checks the examples' columns, and that the judge answers if any labels are still due."""
     parts = [part for name, examples in sets.items() for part in self._parts(name, examples)]
-    if not all(files.exists(part.path) for part in parts):
+    if any(map(self._is_due, parts)):
       hosts.on_each(self._judge.check_ready)
 
   def labelled(self, name: str, examples: Sequence[Example]) -> list[Example]:
@@ -67,12 +93,12 @@ class Labeller:
     records: list[_Record] = []
     with progress_bar(f"labelling {name}", len(examples)) as bar:
       for part in self._parts(name, examples):
-        if not files.exists(part.path):
+        if self._is_due(part):
           files.write_json(part.path, {"pairs": self._label(name, part)})
         records += files.read_json(part.path)["pairs"]
         bar.update(len(part.examples))
-    if hasattr(self._judge.judge, "unload"):  # Training needs the room.
-      self._judge.judge.unload()
+    if "_judge" in vars(self) and hasattr(self._judge.judge, "unload"):
+      self._judge.judge.unload()  # Training needs the room.
     pairs = [_pair(e, r) for e, r in zip(examples, records, strict=True) if "preference" in r]
     rows = (json.dumps({"prompt": pair.prompt, **pair.fields}) + "\n" for pair in pairs)
     files.write_bytes(self._folder / f"{name}.jsonl", "".join(rows).encode())
@@ -93,24 +119,33 @@ class Labeller:
       digest = fingerprint([self._settings, texts])[:16]
       yield _Part(number, some, self._folder / "parts" / f"{name}-{number}-{digest}.json")
 
+  def _is_due(self, part: _Part) -> bool:
+    if not files.exists(part.path):
+      return True
+    return self._may_mend and any("error" in r for r in files.read_json(part.path)["pairs"])
+
   def _label(self, name: str, part: _Part) -> list[_Record]:
-    responses = self._responses(name, part)
-    due = [place for place, (first, second) in enumerate(responses) if first != second]
+    """Labels a new part, or asks again for those of a saved part's pairs that failed."""
+    records: list[_Record] = (
+      files.read_json(part.path)["pairs"]
+      if files.exists(part.path)
+      else [{"responses": two} for two in self._responses(name, part)]
+    )
+    responses = [record["responses"] for record in records]
+    unequal = [place for place, (first, second) in enumerate(responses) if first != second]
+    due = [place for place in unequal if "preference" not in records[place]]
 
     def own_share() -> dict[int, Preference | Failure]:
       places = due[hosts.index() :: hosts.count()]
       pairs = [(part.examples[place].prompt, *responses[place]) for place in places]
       return dict(zip(places, self._judge.compare(pairs), strict=True))
 
-    records: list[_Record] = [{"responses": two} for two in responses]
     for share in hosts.on_each(own_share):
       for place, found in share.items():
-        if isinstance(found, Failure):
-          records[place]["error"] = found.cause
-        else:
-          records[place]["preference"] = found
+        answer = {"error": found.cause} if isinstance(found, Failure) else {"preference": found}
+        records[place] = {"responses": responses[place], **answer}
     failed = sum("error" in record for record in records)
-    if failed > len(due) / 2 and self._job.config.reward.patience:
+    if failed > len(unequal) / 2 and self._job.config.reward.patience:
       raise UserError(
         f"{_failures(part.examples, records)}\nMend that, and the same command goes on. To go on "
         "without those pairs, add --config.reward.patience=0."

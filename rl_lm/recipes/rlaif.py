@@ -48,7 +48,8 @@ def rlaif(
   tested = [e for examples, _ in job.test.sets.values() for e in examples] if job.test else []
   train = _draw(job.examples, pairs, job.config.seed, again=not columns)
   held_out = _draw(tested, held_out_pairs, job.config.seed, again=False)
-  labeller = Labeller(job, _judge(job), columns)
+  labeller = Labeller(job, functools.partial(_judge, job), columns)
+  train, held_out = labeller.fitting(train), labeller.fitting(held_out)
   labeller.check_ready({"train": train, "held_out": held_out})
   return rlhf_from(
     job,

@@ -73,6 +73,7 @@ def test_a_files_pairs_get_soft_labels_from_both_orders(server, tmp_path, labels
     {"prompt": "2", "x": True, "y": [{"role": "assistant", "content": "longer"}]},
     {"prompt": "3", "x": "same", "y": "same"},
     {"prompt": "4", "x": "refused", "y": "?"},
+    {"prompt": "5", "x": "too long " * 9, "y": "?"},
   ]
   server.answer = lambda r: r.reply(400, "No.") if "refused" in r.text else likes_length(r)
   pairs = labels_only(from_file(server, tmp_path, rows), tmp_path / "run")
@@ -89,6 +90,13 @@ def test_a_files_pairs_get_soft_labels_from_both_orders(server, tmp_path, labels
     counts | {"mean_probability": 0.7, "orders_agree": 0, "first_position": 0.7}
   )
   assert "failed on 1 of 4 pairs, first on pairs.jsonl:4" in caplog.text
+  assert "Dropped 1 of the 5 pairs" in caplog.text
+
+  server.answer = likes_length
+  server.requests.clear()
+  mended = dict(labels_only(from_file(server, tmp_path, rows), tmp_path / "run"))
+  assert mended.pop("4")["chosen"] == "refused" and mended == dict(pairs)
+  assert len(server.requests) == 1 + 2
 
 
 def test_labelling_resumes_and_another_rubric_labels_anew(server, tmp_path, labels_only):
@@ -127,10 +135,12 @@ def test_mistakes_show_before_any_weights(server, tmp_path, monkeypatch, options
     rl_lm.train(from_file(server, tmp_path, rows, **options), tmp_path / "run")
 
 
-def test_a_finished_run_goes_on_without_its_judge(server, tmp_path, quick_warm_starts):
+def test_a_finished_run_goes_on_without_its_judge(server, tmp_path, monkeypatch, quick_warm_starts):
+  server.script = [likes_length, status(500)]  # A failed pair is no reason to ask again now.
   results = rl_lm.train(config := config_for(server, {"rl.steps": 1}), tmp_path)
   assert results["after"]["sets"]["reward_model/held_out"]["examples"] > 0
   server.requests.clear()
+  monkeypatch.delenv("MY_KEY")
   rl_lm.train(changed(config, {"rl.steps": 2}), tmp_path)
   assert not server.requests and (tmp_path / "checkpoints/rl/2").exists()
 

@@ -29,6 +29,7 @@ LOOP = "judges"
 
 _BACKOFF = tenacity.wait_exponential(0.5, max=30) + tenacity.wait_random(0, 0.5)
 _LONGEST_PAUSE = 300
+_RATE_LIMIT_PAUSE = 15  # If a 429 names none. The default retries then outlast a minute's limit.
 _GIVE_UP_AFTER = 8
 _NO_LOGPROBS = re.compile(r"(?=.*logprobs).*\b(?:not |un)(?:allowed|supported)", re.IGNORECASE)
 
@@ -138,7 +139,8 @@ class Client:
       )
     answered += f": {self._shown(response.text)}."
     if status in (408, 409, 429) or status >= 500:
-      if (pause := _retry_after(response.headers.get("Retry-After", ""))) > _LONGEST_PAUSE:
+      pause = _retry_after(response.headers, _RATE_LIMIT_PAUSE if status == 429 else 0)
+      if pause > _LONGEST_PAUSE:
         return RequestError(f"{answered} It asks for a pause of {pause:.0f} s, which is too long.")
       # A rate limit holds for all our requests, and not only for the one that met it.
       self._paused_until = max(self._paused_until, time.monotonic() + pause)
@@ -168,13 +170,16 @@ def _read_key(options: JudgeOptions, section: str) -> str:
   return key
 
 
-def _retry_after(header: str) -> float:
-  """The header has seconds or a date."""
+def _retry_after(headers: Mapping[str, str], default: float) -> float:
+  """The standard header has seconds or a date."""
+  with contextlib.suppress(ValueError):
+    return max(0.0, float(headers.get("Retry-After-Ms", "")) / 1000)
+  header = headers.get("Retry-After", "")
   with contextlib.suppress(ValueError):
     return max(0.0, float(header))
   with contextlib.suppress(ValueError, OverflowError):
     return email.utils.parsedate_to_datetime(header).timestamp() - time.time()
-  return 0.0
+  return default
 
 
 def _close(http: httpx2.AsyncClient, loop: asyncio.AbstractEventLoop) -> None:

@@ -142,14 +142,15 @@ class EndpointJudge:
       with contextlib.suppress(TypeError, ValueError):  # It is missing, or damaged.
         return restore(self._cache.get(name))
       try:
-        reply, tokens = await self._send(body, self._options.retries)
+        reply, tokens, guessed = await self._send(body, self._options.retries)
       except RequestError as error:
         return Failure(str(error))
       if self._client.leaks(reply.text):
         return Failure("The server's reply repeats the key, so it is not kept.")
       if isinstance(found := read(reply, tokens), Failure):
         return found
-      self._cache.put(name, found)
+      if not guessed:  # Another try may get the log-probs.
+        self._cache.put(name, found)
       return restore(found)
 
     # With the address, since two servers may well call different models by one name.
@@ -162,7 +163,8 @@ class EndpointJudge:
     found = dict(zip(distinct, wait_for(answer_all(), LOOP), strict=True))
     return [found[name] for name in names]
 
-  async def _send(self, body: _Body, retries: int) -> tuple[Reply, list[Token]]:
+  async def _send(self, body: _Body, retries: int) -> tuple[Reply, list[Token], bool]:
+    """Also returns whether the log-probs were given up on a guess."""
     path = "chat/completions" if "messages" in body else "completions"
     async with self._client.turn():
       used, refusal = set(self._needed), ""
@@ -179,7 +181,7 @@ class EndpointJudge:
         else:
           # Only now, as the refusal may have had another cause. A guess is never kept.
           self._needed |= used if "logprobs" in refusal else used - {_GUESS}
-          return completion
+          return *completion, _GUESS in used - self._needed
 
 
 def _changed(body: _Body, words: set[str]) -> _Body:

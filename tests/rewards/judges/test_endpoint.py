@@ -113,6 +113,8 @@ def test_a_refusal_that_names_no_field_costs_only_that_request_its_log_probs(ser
   server.script, judge = [status(400)], judge_of(server, concurrency=1)
   np.testing.assert_array_equal(judge.probabilities(chats(1, 2), AB), [[1, 0]] * 2)
   assert ["logprobs" in request.body for request in server.requests] == [True, False, True]
+  server.answer = lambda request: completion("A", {"A": 0.6, "B": 0.4})
+  np.testing.assert_allclose(judge.probabilities(chats(1, 2), AB), [[0.6, 0.4], [1, 0]])
 
 
 def test_a_refused_prompt_fails_alone_and_costs_no_other_its_log_probs(server):
@@ -126,7 +128,7 @@ def test_a_refused_prompt_fails_alone_and_costs_no_other_its_log_probs(server):
 @pytest.mark.parametrize(
   ("fault", "cause"),
   [
-    (status(429), "answered 429"),
+    (status(429, Retry_After=0), "answered 429"),
     (status(500), "answered 500"),
     (status(503, Retry_After="soon"), "answered 503"),
     (status(200, "<html>"), "no completion: '<html>'"),
@@ -181,6 +183,14 @@ def test_no_request_is_sent_before_retry_after(server, clock, header, retries):
   first, second = ask(judge_of(server, retries=retries, concurrency=1), 1, 2)
   assert second == Reply("90.0")
   assert first == second if retries else "429" in first.cause
+
+
+@pytest.mark.parametrize(("headers", "end"), [({}, 60), ({"Retry_After_Ms": 59_000}, 59)])
+def test_a_minutes_rate_limit_without_retry_after_loses_nothing(server, clock, headers, end):
+  limited = status(429, **headers)
+  server.answer = lambda r: limited(r) if clock.now < 1e9 + 59 else completion("A")
+  assert ask(judge_of(server, concurrency=1), *range(9)) == [Reply("A")] * 9
+  assert clock.now == 1e9 + end
 
 
 def test_a_dead_server_is_given_up_on_and_tried_again_later(server):
