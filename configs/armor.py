@@ -14,7 +14,7 @@ def get_config(variant: str = "") -> ConfigDict:
   config.rollout.update(group_size=16, collector="anchors, dynamic_sampling")
   config.anchors = ConfigDict(dict(candidates=4, keep_all_wrong=False))
   config.objective.ratio = "mixed_ratio"
-  config.mixed_ratio = ConfigDict(dict(alpha=15 / 16))  # The policy's share of a group.
+  config.mixed_ratio = ConfigDict(dict(alpha=15 / 16))  # With other groups, set (G - 1) / G.
   config.rl.hooks = ("reset_reference",)
   config.reset_reference = ConfigDict(dict(every=2 if variant else 40, until=0))
   return shrink(config, variant)

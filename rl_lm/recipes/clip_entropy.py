@@ -139,10 +139,12 @@ class TargetEntropy:
         f"target_entropy moves clip widths, which objective.surrogate={objective.surrogate} "
         "ignores. Set it to clip or dual_clip."
       )
-    if config.rl.minibatches * config.rl.epochs == 1 and not config.rollout.max_staleness:
+    # A correction takes a stale batch's lag out of the ratio.
+    lags = config.rollout.max_staleness and not objective.correction
+    if config.rl.minibatches * config.rl.epochs == 1 and not lags:
       raise ValueError(
-        "With one update on each fresh batch nothing is ever clipped, so target_entropy has no "
-        "effect. Raise rl.minibatches or rl.epochs."
+        "With one update on each fresh or corrected batch nothing is ever clipped, so "
+        "target_entropy has no effect. Raise rl.minibatches or rl.epochs."
       )
     if (least := min(objective.clip_low, objective.clip_high)) < self.narrowest:
       raise ValueError(

@@ -118,6 +118,7 @@ SCORES = {
   "x": Score(None, error="failed"),
   "y": Score(1.0),
   "n": Score(0.9),
+  "s": Score(0.5, unshaped=1.0),  # Right by a reward without grades, but long.
 }
 
 
@@ -157,6 +158,8 @@ def test_the_first_right_candidate_joins_the_group_and_its_baseline():
     ("1x1 1111", False, False, None),
     ("xxx 1111", True, False, None),
     ("ynn nyyy", False, True, 1),
+    ("ysy yyyy", False, False, None),
+    ("snn nsyy", False, True, 1),
   ],
 )
 def test_which_groups_get_candidates_and_an_anchor(prompt, keep_all_wrong, asked, anchor):

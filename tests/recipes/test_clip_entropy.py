@@ -21,6 +21,7 @@ from tests.helpers import episode
 from tests.objectives.packing import differentiate, means, pack
 
 INF = math.inf
+ONE_UPDATE, STALE = {"rl.minibatches": 1, "rl.epochs": 1}, {"rollout.max_staleness": 1}
 
 
 def ascent(rows, low, high):
@@ -140,12 +141,18 @@ def test_the_controller_waits_out_a_step_without_entropy_and_needs_widths():
     ({"target_entropy.widest": INF}, "narrowest < widest < inf"),
     ({"objective.clip_low": 3e-4}, "below target_entropy.narrowest"),
     ({"objective.surrogate": "cispo"}, "cispo ignores"),
-    ({"rl.minibatches": 1, "rl.epochs": 1}, "nothing is ever clipped"),
+    (ONE_UPDATE, "nothing is ever clipped"),
+    (ONE_UPDATE | STALE | {"objective.correction": "truncated_importance"}, "ever clipped"),
   ],
 )
 def test_bad_options_are_refused_before_anything_is_read(keys, message, tmp_path):
   with pytest.raises(UserError, match=message):
     rl_lm.train(changed(rl_lm.load_config("clip_entropy:random_target"), keys), tmp_path)
+
+
+def test_the_controller_accepts_one_update_on_a_stale_batch():
+  config = changed(rl_lm.load_config("clip_entropy:target"), ONE_UPDATE | STALE)
+  assert control(TargetEntropy(config=config), [1.0])[0] == [0]
 
 
 def test_an_infinite_width_survives_flags_files_and_a_resume(tmp_path, monkeypatch):
