@@ -2,7 +2,7 @@
 
   python -m benchmarks.studies.armor FOLDER [validation]
 
-All arms start from one DAPO run's model, and take the same number of updates on full-sized groups.
+All arms start from one DAPO run's model, and take the same number of steps on groups of one size.
 """
 
 import functools
@@ -16,7 +16,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import rl_lm
-from benchmarks.studies.rising_digits import SAMPLES, held_out, on_task
+from benchmarks.studies.rising_digits import SAMPLES, SEEDS, held_out, on_task
 from rl_lm.commands import models
 from rl_lm.config import changed
 from rl_lm.evaluation.studies import Figures, read_metric
@@ -79,14 +79,14 @@ def figures(kl: ForwardKl, run: Path) -> Figures:
   }
 
 
-def main(folder: Path, split: str = "test", seeds: int = 3) -> None:
+def main(folder: Path, split: str = "test") -> None:
   config = on_task("dapo", folder, split, DAPO)
   first = rl_lm.sweep(config, folder / split / "first", {"first": {"rl.steps": 8}}, [0], held_out)
   print(first.table())
-  config = changed(config, {"model.name": str(first.folders["first"][0] / "hf"), "rl.steps": 40})
+  config = changed(config, {"model.name": str(first.folders["first"][0] / "hf"), "rl.steps": 30})
   measure = functools.partial(figures, ForwardKl(config))
-  print(rl_lm.sweep(config, folder / split / "second", ARMS, range(seeds), measure).table())
+  print(rl_lm.sweep(config, folder / split / "second", ARMS, SEEDS[split][:3], measure).table())
 
 
 if __name__ == "__main__":
-  main(Path(sys.argv[1]), *sys.argv[2:3])  # type: ignore[arg-type]
+  main(Path(sys.argv[1]), *sys.argv[2:])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import rl_lm
-from benchmarks.studies.rising_digits import held_out, on_task
+from benchmarks.studies.rising_digits import SEEDS, held_out, on_task
 from rl_lm.evaluation.studies import Figures, Study, read_metric
 
 COMMON = {"rl": {"steps": 40, "minibatches": 2, "epochs": 4}, "rollout.prompts_per_step": 16}
@@ -71,15 +71,17 @@ def against_no_clip(study: Study) -> str:
 
 
 def main(folder: Path, split: str = "test") -> None:
-  def sweep(name: str, arms: dict[str, Any], keys: dict[str, Any]) -> Study:
+  def sweep(name: str, arms: dict[str, Any], keys: dict[str, Any], seeds: int) -> Study:
     config = on_task("clip_entropy:symmetric", folder, split, COMMON | keys)
-    study = rl_lm.sweep(config, folder / split / name, arms, figures=figures)
+    study = rl_lm.sweep(config, folder / split / name, arms, SEEDS[split][:seeds], figures)
     print(f"{name}\n{study.table()}")
     return study
 
   random = {"optimizer.learning_rate": 2e-4, "reward.name": "random", "data.eval": ""}
-  print(against_no_clip(sweep("random_reward", RANDOM, random)))
-  sweep("true_reward", TRUE, {"optimizer.learning_rate": 3e-4})
+  study = sweep("random_reward", RANDOM, random, 5)
+  if split == "test":
+    print(against_no_clip(study))
+  sweep("true_reward", TRUE, {"optimizer.learning_rate": 3e-4}, 3)
 
 
 if __name__ == "__main__":

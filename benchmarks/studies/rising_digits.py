@@ -27,12 +27,14 @@ from rl_lm.evaluation.studies import Figures
 _SPLITS = {"validation": slice(128), "test": slice(128, 256), "train": slice(256, None)}
 _SLIPS = string.digits + string.ascii_lowercase
 SAMPLES = 16
+# Entropy is read from training, so other prompts alone would not keep the test apart from tuning.
+SEEDS = {"validation": (0,), "test": (1, 2, 3, 4, 5)}
 
 
 def rises(completions: Sequence[str], question: Sequence[str], **_: Any) -> list[float]:
   """The reward."""
   return [
-    float(tuple(text[-3:]) in itertools.combinations(sorted(prompt[:-1]), 3))
+    float(text[-3:] in map("".join, itertools.combinations(sorted(prompt[:-1]), 3)))
     for text, prompt in zip(completions, question, strict=True)
   ]
 
