@@ -40,7 +40,7 @@ class JudgeOptions:
   def checked(cls, section: str, options: Mapping[str, Any]) -> "JudgeOptions":
     """Returns the options, or raises a `UserError` that names the key in `section`."""
     defaults = judge_section()
-    check_no_secrets({f"{section}.{name}": value for name, value in (defaults | options).items()})
+    check_no_secrets({f"{section}.{name}": x for name, x in {**defaults, **options}.items()})
     for name, value in options.items():
       if name not in defaults:
         raise UserError(f"{section} has no option {name!r}. {suggest(name, defaults)}")

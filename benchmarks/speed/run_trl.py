@@ -33,20 +33,20 @@ def main() -> None:
     def on_step_end(self, *_: Any, **__: Any) -> None:
       trial.end_step()
 
-  batching = {
+  batching: dict[str, Any] = {
     "num_generations": work.group_size,
     "per_device_train_batch_size": settings["micro"],
     "gradient_accumulation_steps": work.prompts_per_step * work.group_size // settings["micro"],
     "max_steps": work.steps,
     "shuffle_dataset": False,
   }
-  sampling = {
+  sampling: dict[str, Any] = {
     "max_completion_length": work.new_tokens,
     "generation_kwargs": {"min_new_tokens": 0 if work.ragged else work.new_tokens},
     "cache_implementation": settings.get("cache"),
     "top_k": 0,
   }
-  update = {
+  update: dict[str, Any] = {
     "optim": "adamw_torch_fused",
     "learning_rate": LEARNING_RATE,
     "lr_scheduler_type": "constant",
@@ -56,7 +56,12 @@ def main() -> None:
     "activation_checkpointing": settings.get("checkpointing", False),
   }
   with tempfile.TemporaryDirectory() as folder:
-    quiet = {"output_dir": folder, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    quiet: dict[str, Any] = {
+      "output_dir": folder,
+      "save_strategy": "no",
+      "report_to": "none",
+      "disable_tqdm": True,
+    }
     trl.GRPOTrainer(
       model,
       reward,

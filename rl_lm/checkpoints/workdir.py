@@ -48,6 +48,11 @@ class Workdir:
     """Whether any stage has saved a step."""
     return bool(self.store.all())
 
+  @property
+  def is_before_rl(self) -> bool:
+    """Whether a run has begun here, and its RL stage has no checkpoint yet."""
+    return files.exists(self.identity) and not self.store.steps("rl")
+
   @functools.cached_property
   def model_card(self) -> Path:
     """A local folder with the model's configs and tokenizer, once there is a checkpoint."""

@@ -35,7 +35,7 @@ def evaluate(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> d
   environment = resolve.environment_of(config)
   sets = datasets.read_sets(config, config.data.eval, "test", reward)
   _, run, encode = models.open_model(config, trained.workdir if trained else None)
-  limits = models.prompt_limit(config, run), config.rollout.max_new_tokens
+  limits = models.prompt_limit(config, run), names.pair_limit(config, training=False)
   sets = {name: fitting(name, found, encode, *limits) for name, found in sets.items()}
   evaluator = resolve.evaluator_of(config, sets, encode, reward, environment, workdir)
   assert evaluator is not None

@@ -71,6 +71,11 @@ class MethodParts:
     self._hooks = [*(seam("rl.hooks", name) for name in rl.hooks), *given.hooks]
     if self._advantage is None:
       raise UserError("advantage.name is empty. Name one, such as grpo.")
+    if self._objective.together > 1 and not self._wrappers:
+      raise UserError(
+        "The objective compares given responses, and sampled ones have no labels. Set "
+        "rollout.collector=pairs, or start from --config=dpo."
+      )
     needs_values = getattr(self._advantage, "needs_values", False)
     if config.objective.critic and not needs_values:
       raise UserError(

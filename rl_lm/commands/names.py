@@ -97,6 +97,17 @@ def find(key: str, name: str) -> Callable[..., Any]:
   return resolve(key, f"rl_lm.{known[name]}" if name in known else name, {}, others)
 
 
+def pair_limit(config: ConfigDict, *, training: bool = True) -> int:
+  """Returns the most tokens that a response of a pair may have, or 0 if no seam `reads_pairs`.
+
+  Only training may load a user's code to ask it.
+  """
+  keys = ("recipe", "rollout.collector", "eval.collector")
+  named = [(key, name) for key in keys for name in listed(config[key])]
+  used = (find(key, name) for key, name in named if training or name in BUILT_IN[key])
+  return config.rollout.max_new_tokens * any(getattr(x, "reads_pairs", False) for x in used)
+
+
 def maker(
   config: ConfigDict, key: str, name: str, workdir: Workdir | None = None, **offered: Any
 ) -> Any:

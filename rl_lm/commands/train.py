@@ -17,6 +17,7 @@ from rl_lm.commands import datasets, models, names, resolve
 from rl_lm.commands.method import MethodParts, Seams
 from rl_lm.commands.tables import print_results
 from rl_lm.config import check_config, load_config
+from rl_lm.data.pairs import is_pair
 from rl_lm.errors import UserError
 from rl_lm.evaluation.report import write_report
 from rl_lm.model.decoder import Decoder
@@ -138,13 +139,15 @@ def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, di
     "data.validation": datasets.fingerprint(*validation.values()),
     "supervised.data": datasets.fingerprint(shown),
   }
+  if (longest := names.pair_limit(config)) and shown and is_pair(shown[0]):
+    inputs["supervised.data's limit, rollout.max_new_tokens,"] = str(longest)
   hosts.check_same("their data or rewards. Give each the same files.", lambda: inputs)
   guards.check_same_inputs(folder, inputs)
 
   card, run, encode = models.open_model(config, folder if folder.has_checkpoint else None)
   if generator:
     run.generator = generator(run.sampler_decoder, card.tokenizer, run.sampler_mesh)
-  limit, longest = models.prompt_limit(config, run), config.rollout.max_new_tokens
+  limit = models.prompt_limit(config, run)
   fit = functools.partial(datasets.fitting, encode=encode, limit=limit, response_limit=longest)
   tester, validator = (
     resolve.evaluator_of(

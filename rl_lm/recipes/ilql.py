@@ -17,7 +17,6 @@ from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm import hosts
-from rl_lm.checkpoints.files import exists
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.errors import UserError
 from rl_lm.model.decoder import look_up
@@ -218,7 +217,7 @@ def value_guided(
 
   def collect_guided(examples: Sequence[Example], run: Handle) -> Sequence[Group]:
     heads = run.params.get("heads")
-    if heads is None and not _is_before_training(workdir) and hosts.is_first():
+    if heads is None and not (workdir and workdir.is_before_rl) and hosts.is_first():
       logging.warning(
         "This model has no Q heads, so its samples are not guided. hf/ holds only the behaviour "
         "model: pass the run's --workdir and no other model.name."
@@ -236,10 +235,6 @@ def value_guided(
 
   vars(collect_guided).update(reward=collect.reward)  # best_of_n compares its scorer with it.
   return collect_guided
-
-
-def _is_before_training(workdir: Workdir | None) -> bool:
-  return bool(workdir and exists(workdir.identity) and not workdir.store.steps("rl"))
 
 
 def with_guess(row: Mapping[str, Any]) -> dict[str, Any]:

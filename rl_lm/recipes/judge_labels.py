@@ -137,7 +137,7 @@ class Labeller:
 
     def own_share() -> dict[int, Preference | Failure]:
       places = due[hosts.index() :: hosts.count()]
-      pairs = [(part.examples[place].prompt, *responses[place]) for place in places]
+      pairs = [(part.examples[i].prompt, responses[i][0], responses[i][1]) for i in places]
       return dict(zip(places, self._judge.compare(pairs), strict=True))
 
     for share in hosts.on_each(own_share):

@@ -16,6 +16,7 @@ from rl_lm.evaluation.report import write_report
 from rl_lm.recipes.rlvr import rlvr, warm_start
 from rl_lm.rewards.reward_model import STAGE, RewardModel
 from rl_lm.rollout.collector import GroupCollector
+from rl_lm.rollout.fitting import long_pairs
 from rl_lm.rollout.pairs import check_pairs, compare_pairs
 from rl_lm.sampling import SamplingParams
 from rl_lm.training.evaluator import Evaluator
@@ -50,6 +51,9 @@ def rlhf(
   )
 
 
+vars(rlhf).update(reads_pairs=True)
+
+
 def rlhf_from(
   job: Job,
   pairs: Pairs,
@@ -65,7 +69,8 @@ def rlhf_from(
     job: Its reward must have the term `reward_model`, with no `reward_model.name`.
     pairs: Returns examples with the fields `chosen`, `rejected` and perhaps `probability`. It is
       called when the run has its supervised policy, and only if the reward model is unfinished.
-      After a resume it must return the same.
+      After a resume it must return the same. If they are `job.examples`, give the recipe the
+      attribute `reads_pairs`, so that long ones have been dropped.
     held_out: Likewise returns pairs to test the reward model on, beside any in `data.eval`.
     reward_steps: The reward model's updates.
     pairs_per_step: In each of them.
@@ -152,7 +157,8 @@ def _tester(job: Job, config: ConfigDict, held_out: Sequence[Example]) -> Evalua
   collect = GroupCollector(job.encode, SamplingParams(1), 1, None)
   sets = {}
   for name, examples in (*found.items(), ("held_out", held_out)):
-    pairs = list(filter(is_pair, examples))
+    over = long_pairs(examples, job.encode, config.rollout.max_new_tokens) if name in found else ()
+    pairs = [e for place, e in enumerate(examples) if is_pair(e) and place not in over]
     if any(pair_of(pair).probability > 0.5 for pair in pairs):
       sets[name] = pairs, collect
   compare = functools.partial(compare_pairs, config=config)

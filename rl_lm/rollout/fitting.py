@@ -53,10 +53,11 @@ def fitting(
   return _without(examples, over)
 
 
-def _short_pairs(
-  name: str, examples: Sequence[Example], encode: PromptEncoder, limit: int
-) -> Sequence[Example]:
-  """Only a response with more bytes than the limit has tokens is tokenized."""
+def long_pairs(examples: Sequence[Example], encode: PromptEncoder, limit: int) -> set[int]:
+  """Returns the places of the pairs in which a response has more than `limit` tokens.
+
+  Only a response with more bytes than the limit has tokens is tokenized.
+  """
   count = encode.tokenizer.encode
   room = limit - (len(encode.response(Example("a probe", "x"), "x")) - len(count("x")))
 
@@ -64,11 +65,17 @@ def _short_pairs(
     size = len(text.encode(errors="replace"))
     return size < room or (size <= room * _LONGEST_TOKEN_BYTES and len(count(text)) <= room)
 
-  over = {
+  return {
     index
     for index, example in enumerate(examples)
     if is_pair(example) and not all(fits(example.fields[side]) for side in ("chosen", "rejected"))
   }
+
+
+def _short_pairs(
+  name: str, examples: Sequence[Example], encode: PromptEncoder, limit: int
+) -> Sequence[Example]:
+  over = long_pairs(examples, encode, limit)
   if len(over) == len(examples):
     raise UserError(
       f"Every pair of {name} has a response longer than {limit} tokens. Raise "

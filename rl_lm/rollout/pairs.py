@@ -9,6 +9,7 @@ from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm import hosts
+from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.data.pairs import pair_of
 from rl_lm.errors import UserError
 from rl_lm.objectives.preferences import bradley_terry_objective
@@ -44,7 +45,9 @@ def pairs(collect: GroupCollector, *, config: ConfigDict) -> Collector:
   return replay
 
 
-def compare_pairs(collect: GroupCollector, *, config: ConfigDict) -> Collector:
+def compare_pairs(
+  collect: GroupCollector, *, config: ConfigDict, workdir: Workdir | None = None
+) -> Collector:
   """Has the model pick one response of each pair. That is the group's only episode.
 
   The pick is correct if it is the chosen one. Equal scores, as a policy gives while it is its own
@@ -53,6 +56,11 @@ def compare_pairs(collect: GroupCollector, *, config: ConfigDict) -> Collector:
   encode = _encoder("eval.collector", collect)
 
   def compare(examples: Sequence[Example], run: Handle) -> list[Group]:
+    if workdir and not workdir.is_before_rl and not run.params.keys() & {"reference", "heads"}:
+      raise UserError(
+        "This model has no reference and no score head, so it would rank all pairs equal. An "
+        "exported policy has neither: pass the run's --workdir and no other model.name."
+      )
     groups = [_group(example, encode, config, run) for example in decided(examples)]
     scores = _scores(list(itertools.chain(*groups)), config, run).reshape(-1, 2)
     return [[_pick(group, *own)] for group, own in zip(groups, scores.tolist(), strict=True)]
@@ -60,7 +68,8 @@ def compare_pairs(collect: GroupCollector, *, config: ConfigDict) -> Collector:
   return compare
 
 
-vars(compare_pairs).update(only_evaluates=True)
+vars(pairs).update(reads_pairs=True)
+vars(compare_pairs).update(reads_pairs=True, only_evaluates=True)
 
 
 def check_pairs(examples: Sequence[Example]) -> None:

@@ -1,13 +1,14 @@
 """The supervised stage: next-token training on given responses."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import optax
 
 from rl_lm.objectives import supervised_objective
 from rl_lm.programs import build_once
+from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seeds import Stream
 from rl_lm.rollout.sources import UniformSource
 from rl_lm.training.learner import Learner
@@ -21,18 +22,18 @@ def train_supervised(
   run: Run,
   stage: Stage,
   examples: Sequence[Example],
-  encode: Callable[[Example], tuple[int, ...]],
+  encode: PromptEncoder,
   optimizer: optax.GradientTransformation,
   batch_size: int,
 ) -> None:
-  """Teaches the policy to follow each prompt with its `answer` and the end token."""
+  """Teaches the policy to follow each prompt with its `answer`, as its template writes a reply."""
   learner = Learner(run, build_once(supervised_objective), optimizer)
   # An order of its own, or RL would begin with the very prompts whose answers were just shown.
   source = UniformSource(examples, Stream.DEMONSTRATION_ORDER)
 
   def demonstration(example: Example) -> Episode:
     assert example.answer is not None
-    tokens = np.array(run.tokenizer.encode(example.answer) + run.tokenizer.stop_ids[:1], np.int32)
+    tokens = np.array(encode.response(example, example.answer), np.int32)
     chosen, turns = np.ones_like(tokens, bool), np.zeros_like(tokens)
     return Episode(example, encode(example), tokens, chosen, turns, off_policy=True)
 

@@ -86,6 +86,11 @@ def test_functions_get_their_options_and_may_make_the_seam():
   assert [score.total for score in scores] == [6, 5.5, 5]
 
 
+def test_only_a_method_that_reads_pairs_limits_their_length():
+  limits = {n: names.pair_limit(rl_lm.load_config(n)) for n in ("dpo", "rlhf", "ppo", "rlaif")}
+  assert limits == {"dpo": 512, "rlhf": 512, "ppo": 0, "rlaif": 0}
+
+
 def test_a_reward_of_keywords_is_not_taken_for_the_maker_of_one():
   reward = resolve.reward_of(parsed(f"--config.reward.name={HERE}:keywords_only"))
   assert reward([episode([1], [1])])[0].total == 2
@@ -129,6 +134,7 @@ def test_a_saved_config_names_no_seam_that_a_mode_would_load_unasked(mode, key, 
     ("ppo advantage.name=reinforce_pp", "would ignore objective.critic"),
     ("ppo advantage.name=grpo objective.critic= gae.discount=0.5", "switches gae off"),
     (f"grpo reward.name={HERE}:offset offset.bye=1", "offset has no option 'bye'"),
+    ("grpo objective.name=dpo", "Set rollout.collector=pairs"),
     ("dapo rollout.group_size=1", "A group of one is never mixed"),
     ("grpo advantage.name=gaee", "Did you mean 'gae'?"),
     ("grpo objective.surrogate=cispo cispo.cap=big", "cispo.cap is 'big', but must be a value"),

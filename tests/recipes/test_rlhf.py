@@ -14,6 +14,9 @@ from rl_lm.errors import UserError
 from rl_lm.main import main
 from rl_lm.recipes.rlhf import rlhf_from
 from rl_lm.rewards.reward_model import RewardModel
+from rl_lm.rollout.prompts import PromptEncoder
+from rl_lm.training.job import Job
+from rl_lm.training.learner import Learner
 from rl_lm.training.stage import Stage
 from rl_lm.types import Example
 from tests.commands.conftest import read_lines, write_rows
@@ -60,6 +63,30 @@ def test_dpo_learns_to_rank_held_out_pairs(tmp_path, capsys):
   check_modes(workdir, results)
   assert main(["--mode=sample", f"--workdir={workdir}", "--prompt=1="]) == 0
   assert json.loads(capsys.readouterr().out.splitlines()[-1])["prompt"] == "1="
+  exported = [f"--config={workdir}/config.json", f"--config.model.name={workdir}/hf"]
+  assert main(["--mode=eval", f"--workdir={tmp_path}/other", *exported]) == 2
+  assert "would rank all pairs equal" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_warm_start_trains_on_dpos_own_tokens_and_keeps_its_pairs(tmp_path, monkeypatch):
+  shown = []
+
+  def update(self, episodes):
+    shown.extend(tuple(e.tokens) for e in episodes)
+    return []
+
+  def stop(*arguments):
+    raise UserError("Stopped before RL")
+
+  monkeypatch.setattr(Learner, "update", update)
+  monkeypatch.setattr(PromptEncoder, "response", lambda self, example, text: (7,) * len(text))
+  monkeypatch.setattr(Job, "evaluate_before", stop)
+  config = small("dpo", tmp_path, {"supervised.steps": 1})
+  with pytest.raises(UserError, match="Stopped before RL"):
+    rl_lm.train(config, tmp_path / "run")
+  assert {token for tokens in shown for token in tokens} == {7}
+  with pytest.raises(UserError, match="max_new_tokens, was '8' and is now '2'"):
+    rl_lm.train(changed(config, {"rollout.max_new_tokens": 2}), tmp_path / "run")
 
 
 def test_transformers_gives_an_exported_reward_model_the_same_scores(tmp_path):
@@ -90,6 +117,9 @@ def recording(job):
     return job.examples
 
   return rlhf_from(job, pairs, **job.config.rlhf)
+
+
+recording.reads_pairs = True
 
 
 def test_rlhf_stopped_in_every_stage_ends_as_an_unbroken_run(tmp_path, monkeypatch):
