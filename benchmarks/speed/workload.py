@@ -68,8 +68,8 @@ WORKLOADS = {
 
 
 def spread_reward(completions: Sequence[str]) -> list[float]:
-  """The share of spaces, which varies within every group, so no trainer can skip any."""
-  return [text.count(" ") / (len(text) + 1) for text in completions]
+  """The share of spaces. Even equal texts differ a little, so no trainer can skip a group."""
+  return [text.count(" ") / (len(text) + 1) + i % 2 * 1e-3 for i, text in enumerate(completions)]
 
 
 class Trial:

@@ -53,7 +53,7 @@ def test_worked_values():
       Readout(jnp.ones((1, 1, 1)), jnp.array(x)[:, None]) for x in (policy_logits, sampler_logits)
     )
     found = token_stats(policy, sampler, jnp.array([[0]]), jnp.array([[True]]), temperature, 1)
-    return TokenStats(*(x.item() for x in found))
+    return jax.tree.map(lambda x: x.item(), found)
 
   assert stats([1.0, 0.0], [1.0, 0.0], 0.5).logprob == pytest.approx(-0.1269, abs=1e-4)
   moved = stats(np.log([0.7, 0.3]), [0.0, 0.0], 1.0)

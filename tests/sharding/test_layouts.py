@@ -68,7 +68,7 @@ def step(learner, params, state, variant="dense"):
   params, given = (
     jax.device_put(x, shardings(learner.run.abstract_params)) for x in (before, given)
   )
-  params, state, _ = learner._apply(params, state, given)
+  params, state, _ = learner.updates["policy"].apply(params, state, given)
   return jax.tree.map(np.subtract, jax.device_get(params), before), params, state
 
 
