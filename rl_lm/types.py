@@ -74,6 +74,12 @@ class Score:
     """What decides between right and wrong where there is no `outcome`."""
     return self.total if self.unshaped is None else self.unshaped
 
+  def is_correct(self, correct_at: float) -> bool:
+    """Goes by the grade, or else by whether `merit` reaches `correct_at`. A failure never is."""
+    if self.total is None or self.merit is None:
+      return False
+    return self.outcome == Outcome.CORRECT if self.outcome else self.merit >= correct_at
+
 
 @dataclasses.dataclass(frozen=True)
 class Episode:

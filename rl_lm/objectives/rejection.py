@@ -8,7 +8,7 @@ import numpy as np
 
 from rl_lm.objectives._names import check_name
 from rl_lm.objectives.reductions import episode_weights
-from rl_lm.types import Advantage, Episode, Group, Outcome
+from rl_lm.types import Advantage, Episode, Group
 
 
 def rejection(
@@ -40,10 +40,10 @@ def rejection(
 
   def accepts(episode: Episode) -> bool:
     score = episode.score
-    if score.total is None or score.merit is None or not episode.chosen.any():
+    if score.total is None or not episode.chosen.any():
       return False
     if accept == "correct":
-      return score.outcome == Outcome.CORRECT if score.outcome else score.merit >= correct_at
+      return score.is_correct(correct_at)
     return accept == "all" or score.total >= threshold
 
   def keep(group: Group) -> list[bool]:

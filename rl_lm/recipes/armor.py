@@ -15,7 +15,7 @@ from rl_lm.rollout.seams import Collector, Handle
 from rl_lm.rollout.seeds import Stream
 from rl_lm.sampling import Request
 from rl_lm.training.state import copy_of
-from rl_lm.types import Batch, Episode, Example, Group, Outcome
+from rl_lm.types import Batch, Episode, Example, Group
 
 
 class Anchors:
@@ -84,11 +84,7 @@ class Anchors:
     return group[-1].off_policy
 
   def _is_right(self, episode: Episode) -> bool:
-    """Goes by the grade, so that a length term has no say, and else as an evaluation does."""
-    merit, outcome = episode.score.merit, episode.score.outcome
-    if merit is None:
-      return False
-    return merit >= self._correct_at if outcome is None else outcome == Outcome.CORRECT
+    return episode.score.is_correct(self._correct_at)
 
   def _wants_anchor(self, group: Group) -> bool:
     grades = {self._is_right(episode) for episode in group if episode.score.total is not None}
