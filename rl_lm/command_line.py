@@ -48,14 +48,15 @@ _MODE_FLAGS: dict[str, tuple[str, Callable[..., Any], str]] = {
   "budget": ("cascade", flags.DEFINE_integer, "the most queries of one model for one prompt"),
 }
 _NEEDED = {"merge": "base experts", "diagnose": "base experts", "cascade": "models"}
+_SAMPLED = ("rollout.environment", "data.row_function")
 # The keys that can name code, among those that each mode reads.
 _CODE_KEYS = {
-  "eval": ("reward.name", "reward.checker", "rollout.environment", "data.row_function"),
-  "cascade": ("reward.checker", "rollout.environment", "data.row_function"),
-  "sample": ("rollout.environment", "data.row_function"),
+  "eval": ("reward.name", "reward.checker", "eval.figures", *_SAMPLED),
+  "cascade": ("reward.checker", *_SAMPLED),
+  "sample": _SAMPLED,
 }
 _PLANNED = ("advantage.name", "rollout.collector", "optimizer.name", "supervised.optimizer.name")
-_EVALUATION_SEAMS = ("eval.", "objective.", "best_of_n.")
+_EVALUATION_SEAMS = ("eval.collector", "objective.", "best_of_n.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ SEAM_KEYS = (
   *("recipe", "reward.name", "advantage.name", "rl.annotators", "rl.hooks", "eval.collector"),
   *(f"rollout.{key}" for key in ("source", "environment", "collector", "generator")),
   *(f"objective.{key}" for key in ("name", "ratio", "surrogate", "correction", "critic")),
-  "best_of_n.scorer",
+  *("best_of_n.scorer", "data.row_function", "eval.figures"),
 )
 
 
@@ -125,6 +125,7 @@ def default_config() -> ConfigDict:
         "ban_abstention": False,
         "state_penalty": False,
         "collector": "",
+        "figures": (),
       },
       "log": {"groups": 2, "profile_step": 0, "wandb_project": ""},
       "checkpoint": {"every": 50, "keep": 2},
@@ -311,7 +312,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
   (
     "a tuple of non-empty strings",
     lambda xs: all(isinstance(x, str) and x for x in xs),
-    "stop_strings hooks annotators targets",
+    "stop_strings hooks annotators targets figures",
   ),
   ("float32 or bfloat16", lambda x: x in ("float32", "bfloat16"), "model.dtype export.dtype"),
   ("float32, bfloat16 or empty", lambda x: x in ("float32", "bfloat16", ""), "rollout.dtype"),

@@ -10,14 +10,14 @@ from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm import tasks
+from rl_lm.commands import names
 from rl_lm.data import read_examples
-from rl_lm.data.row_functions import ROW_FUNCTIONS, RowFunction
+from rl_lm.data.row_functions import RowFunction
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
 from rl_lm.rewards import WeightedReward
 from rl_lm.rollout.fitting import fitting as fitting
 from rl_lm.types import Example
-from rl_lm.user_code import resolve
 
 Sets = Mapping[str, Sequence[Example]]
 
@@ -39,7 +39,7 @@ def read_source(
     answer_field: For demonstrations, their column, or "" for the usual one.
   """
   data = config.data
-  function = data.row_function and resolve("data.row_function", data.row_function, ROW_FUNCTIONS)
+  function = names.seam(config, "data.row_function", data.row_function)
   if source.startswith("task:"):
     if answer_field and not function:
       raise UserError(f"{source} has only its answers to learn. Unset supervised.target_field.")
@@ -54,7 +54,7 @@ def read_source(
     answer_field=answer_field or data.answer_field,
     require_answer=graded or answer_field is not None,
     is_readable=reward.is_readable if reward and not answer_field else bool,
-    row_function=function or None,
+    row_function=function,
     row_filter=data.filter,
   )
 

@@ -62,9 +62,9 @@ class MethodParts:
       if given.collector
       else resolve.wrappers_of(config, "rollout.collector", workdir)
     )
-    # A collector that replays the rows' own responses and rewards needs no gold answers.
+    # A collector that has rewards of its own, from a log or a vote, needs no gold answers.
     self.grades_training = not any(
-      getattr(names.find("rollout.collector", name), "reads_rows", False)
+      getattr(names.find("rollout.collector", name), "grades_itself", False)
       for name in names.listed("" if given.collector else rollout.collector)
     )
     self._annotators = [*(seam("rl.annotators", n) for n in rl.annotators), *given.annotators]

@@ -26,7 +26,14 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "rlaif": "recipes.rlaif:rlaif",
     "outer_prefix": "recipes.outer_prefix:outer_prefix",
   },
-  "rollout.source": {"uniform": "rollout.sources:UniformSource"},
+  "data.row_function": {
+    "bare_prompt": "data.row_functions:bare_prompt",
+    "multiple_choice": "data.row_functions:multiple_choice",
+    "preference_pair": "data.pairs:preference_pair",
+  },
+  "rollout.source": {
+    "uniform": "rollout.sources:UniformSource",
+  },
   "rollout.collector": {
     "resample_flat": "rollout.wrappers:resample_flat",
     "dynamic_sampling": "rollout.wrappers:dynamic_sampling",
@@ -39,6 +46,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "compare_pairs": "rollout.pairs:compare_pairs",
     "value_guided": "recipes.ilql:value_guided",
   },
+  "eval.figures": {},
   "reward.name": {
     "none": "rewards.simple:none",
     "overlong": "rewards.simple:Overlong",

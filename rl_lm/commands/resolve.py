@@ -159,7 +159,8 @@ def evaluator_of(
     ban = BanFirstToken(encode.tokenizer.encode(ABSTENTION)[0])
     forced = dataclasses.replace(free, sampling=dataclasses.replace(sampling, processors=(ban,)))
     plans |= {f"{name}_abstention_banned": (examples, forced) for name, examples in sets.items()}
-  evaluator = Evaluator(plans, config, wrappers_of(config, "eval.collector", workdir))
+  figures = [names.seam(config, "eval.figures", name, workdir) for name in config.eval.figures]
+  evaluator = Evaluator(plans, config, wrappers_of(config, "eval.collector", workdir), figures)
   evaluator.wrapped(free)  # A bad option shows now, and not after the warm start.
   return evaluator if plans else None
 

@@ -19,7 +19,8 @@ def print_results(results: Mapping[str, Any]) -> None:
   for name, last in results["after"]["sets"].items():
     title = f"{name}: {last['examples']} prompts, 95% intervals"
     table = Table("", *times, title=title, box=box.SIMPLE_HEAD, min_width=len(title))
-    for key in (*_RATES, "malformed", "score", "reward", *(k for k in last if "@" in k)):
+    more = dict.fromkeys([*(key for key in last if "@" in key), *last.get("figures", ())])
+    for key in (*_RATES, "malformed", "score", "reward", *more):
       table.add_row(key, *(_with_interval(results[time]["sets"][name], key) for time in times))
     console.print(table)
   if levels := results["after"].get("by_level"):
@@ -35,7 +36,7 @@ def print_results(results: Mapping[str, Any]) -> None:
 
 def _with_interval(summary: Mapping[str, Any], key: str) -> str:
   if not (interval := summary["intervals"].get(key)):
-    return _number(summary[key])
+    return _number(summary.get(key))
   return f"{_number(summary[key])} [{interval[0]:.3f}, {interval[1]:.3f}]"
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from rl_lm.data.columns import is_blank, is_scalar
-from rl_lm.data.pairs import preference_pair
 from rl_lm.errors import UserError
 
 RowFunction: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any] | None]
@@ -75,10 +74,3 @@ def _same(name: Any, key: Any) -> bool:
 
 def _folded(value: Any) -> str:
   return str(value).strip().casefold()
-
-
-ROW_FUNCTIONS: Mapping[str, RowFunction] = {
-  "bare_prompt": bare_prompt,
-  "multiple_choice": multiple_choice,
-  "preference_pair": preference_pair,
-}

@@ -213,7 +213,7 @@ def logged(
   return _Replay(collect, collect.encode, response_field, reward_field, logprobs)
 
 
-vars(logged).update(reads_rows=True)
+vars(logged).update(grades_itself=True)
 
 
 def _check_method(config: ConfigDict, logprobs: bool) -> None:

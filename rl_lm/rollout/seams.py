@@ -105,5 +105,8 @@ Collector: TypeAlias = Callable[[Sequence[Example], Handle], Sequence[Group]]
 # Episodes to new per-token columns: by name, an array [T, ...] for each episode.
 Annotator: TypeAlias = Callable[[Sequence[Episode], Handle], Mapping[str, Sequence[np.ndarray]]]
 
+# An evaluation set's scored groups to numbers that no single episode has, such as an F1 score.
+Figures: TypeAlias = Callable[[Sequence[Group], Handle], Mapping[str, float | None]]
+
 # Runs after a step, given its metrics. It may change the run, and return more metrics.
 Hook: TypeAlias = Callable[[Handle, Mapping[str, float]], Mapping[str, float] | None]

@@ -1,6 +1,7 @@
 """Scores the policy on named sets of examples, and keeps the results in the workdir."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from rl_lm.checkpoints import files, sharing
 from rl_lm.errors import UserError
 from rl_lm.evaluation.statistics import paired_gain, summarize
 from rl_lm.rollout.collector import GroupCollector
-from rl_lm.rollout.seams import Collector, Handle
+from rl_lm.rollout.seams import Collector, Figures, Handle
 from rl_lm.rollout.wrappers import collector_metrics
 from rl_lm.training.failures import describe_failures
 from rl_lm.training.metrics import sample_record
@@ -27,11 +28,13 @@ class Evaluator:
 
   Attributes:
     wrappers: Go round each collector, the first innermost.
+    figures: Each adds numbers to every set's summary.
   """
 
   sets: Mapping[str, tuple[Sequence[Example], GroupCollector]]
   config: ConfigDict
   wrappers: Sequence[Callable[[Any], Collector]] = ()
+  figures: Sequence[Figures] = ()
 
   def evaluate(self, run: Handle, path: Path) -> dict[str, Any]:
     """Returns the first set's summary with every set's under `sets`, and saves all samples."""
@@ -51,6 +54,8 @@ class Evaluator:
         correct_at=self.config.eval.correct_at,
       )
       summaries[name] |= collector_metrics(episode for group in groups for episode in group)
+      for figures in self.figures:
+        _add_figures(summaries[name], figures(groups, run))
       samples[name] = [[sample_record(episode) for episode in group] for group in groups]
     summary = {**next(iter(summaries.values())), "sets": summaries}
     files.write_json(path, {"summary": summary, "samples": samples})
@@ -113,6 +118,19 @@ def forget_evaluations(folder: Path, after: int) -> None:
           path.unlink()
         elif kind == "test":
           path.rename(files.unused(folder, f"replaced-{path.stem}-{{}}.json"))
+
+
+def _add_figures(summary: dict[str, Any], found: Mapping[str, float | None]) -> None:
+  """Also lists their names under `figures`. One that is undefined is None, as JSON has no NaN."""
+  shown = summary.setdefault("figures", [])
+  try:
+    numbers = {name: math.nan if x is None else float(x) for name, x in found.items()}
+  except (AttributeError, TypeError, ValueError):
+    raise UserError(f"eval.figures gave {found!r:.80}. Return numbers by name.") from None
+  if taken := sorted(numbers.keys() & summary.keys()):
+    raise UserError(f"eval.figures gave {', '.join(taken)}, which the results have. Rename that.")
+  summary |= {name: x if math.isfinite(x) else None for name, x in numbers.items()}
+  shown += numbers
 
 
 def _graded(records: Sequence[Mapping[str, Any]]) -> Group:

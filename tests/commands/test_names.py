@@ -2,18 +2,20 @@
 
 import dataclasses
 import json
+import re
+from pathlib import Path
 
 import pytest
 
 import rl_lm
 from rl_lm import command_line
-from rl_lm.commands import names, resolve
+from rl_lm.commands import datasets, names, resolve
 from rl_lm.config import SEAM_KEYS, changed
 from rl_lm.errors import UserError
 from rl_lm.main import main
 from rl_lm.rollout.seams import Stateful
 from rl_lm.types import Objective
-from tests.commands.conftest import read_lines
+from tests.commands.conftest import command, read_lines
 from tests.helpers import episode
 
 HERE = "tests.commands.test_names"
@@ -58,6 +60,22 @@ class Tallying:
 tallying = Tallying()
 
 
+def longest(groups, run):
+  return {"longest": max(len(e.tokens) for group in groups for e in group), "none": float("nan")}
+
+
+def clashing(groups, run):
+  return {"correct": 1.0}
+
+
+@dataclasses.dataclass
+class Suffixed:
+  suffix: str = ""
+
+  def __call__(self, row):
+    return row | {"question": row["question"] + self.suffix}
+
+
 def parsed(*flags):
   return command_line.parse(["--config=grpo", "--workdir=unused", *flags], "").config
 
@@ -73,6 +91,21 @@ def test_a_named_seams_options_can_be_set_by_flag_or_in_python():
   flags = [f"--config.{key}={value}" for key, value in keys.items()]
   for config in (parsed(*flags), changed(rl_lm.load_config("grpo"), keys)):
     assert names.seam(config, "rl.hooks", config.rl.hooks[0]) == Counter(3)
+
+
+def test_a_row_function_takes_options(config):
+  config = changed(config, {"data.row_function": f"{HERE}:Suffixed", "Suffixed.suffix": "?"})
+  assert datasets.read_source(config, config.data.train, "train", None)[1].prompt == "1+1=?"
+
+
+def test_figures_join_the_results_but_replace_none(finished, capsys):
+  evaluate = ["--mode=eval", "--config.rollout.ignore_eos"]
+  assert main(command(*evaluate, eval__figures=(f"{HERE}:longest",))) == 0
+  after = json.loads(Path("run/eval.json").read_text())["after"]
+  assert (after["longest"], after["none"]) == (8, None)
+  assert re.search(r"longest +8.000", capsys.readouterr().out)
+  assert main(command(*evaluate, eval__figures=(f"{HERE}:clashing",))) == 2
+  assert "eval.figures gave correct" in capsys.readouterr().err
 
 
 def test_functions_get_their_options_and_may_make_the_seam():
