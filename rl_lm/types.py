@@ -120,6 +120,15 @@ class Episode:
   set_aside: bool = False
   spent: int = 0
 
+  @classmethod
+  def given(
+    cls, example: Example, context: tuple[int, ...], tokens: Sequence[int], text: str = ""
+  ) -> "Episode":
+    """Returns one turn that was not sampled, with every token to be trained on or scored."""
+    ids = np.array(tokens, np.int32)
+    chosen, turns = np.ones_like(ids, bool), np.zeros_like(ids)
+    return cls(example, context, ids, chosen, turns, text, off_policy=True)
+
   def with_columns(self, **columns: np.ndarray) -> "Episode":
     """Returns a copy that also has these per-token columns."""
     return dataclasses.replace(self, columns={**self.columns, **columns})

@@ -93,12 +93,11 @@ def scored_texts(
   at the episode's last place.
   """
   all_ids = [_unpadded(tokenizer.encode_exchange(e.prompt, x, chat), pad_id) for e, x in texts]
-  cut, episodes = max(shared_length(all_ids), 1), []
-  for (example, text), ids in zip(texts, all_ids, strict=True):
-    tokens = np.array([*ids[cut:], *(tokenizer.stop_ids[:1] or [0])], np.int32)
-    chosen, turns = np.ones_like(tokens, bool), np.zeros_like(tokens)
-    episodes.append(Episode(example, ids[:cut], tokens, chosen, turns, text, off_policy=True))
-  return episodes
+  cut, end = max(shared_length(all_ids), 1), tokenizer.stop_ids[:1] or (0,)
+  return [
+    Episode.given(example, ids[:cut], ids[cut:] + end, text)
+    for (example, text), ids in zip(texts, all_ids, strict=True)
+  ]
 
 
 def _unpadded(ids: tuple[int, ...], pad_id: int | None) -> tuple[int, ...]:

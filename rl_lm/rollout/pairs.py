@@ -105,17 +105,14 @@ def _group(example: Example, encode: PromptEncoder, config: ConfigDict, run: Han
     texts = [(example, chosen), (example, rejected)]
     episodes = scored_texts(texts, encode.tokenizer, encode.chat, encode.tokenizer.pad_id)
   else:
-    episodes = [_written(example, text, encode) for text in (chosen, rejected)]
+    episodes = [
+      Episode.given(example, encode(example), encode.response(example, text), text)
+      for text in (chosen, rejected)
+    ]
   return [
     dataclasses.replace(episode, version=run.version, score=Score(total))
     for episode, total in zip(episodes, (p, 1 - p), strict=True)
   ]
-
-
-def _written(example: Example, text: str, encode: PromptEncoder) -> Episode:
-  tokens = np.array(encode.response(example, text), np.int32)
-  chosen, turns = np.ones_like(tokens, bool), np.zeros_like(tokens)
-  return Episode(example, encode(example), tokens, chosen, turns, text, off_policy=True)
 
 
 def _scores(episodes: Sequence[Episode], config: ConfigDict, run: Handle) -> np.ndarray:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 
-import numpy as np
 import optax
 
 from rl_lm.objectives import supervised_objective
@@ -33,9 +32,7 @@ def train_supervised(
 
   def demonstration(example: Example) -> Episode:
     assert example.answer is not None
-    tokens = np.array(encode.response(example, example.answer), np.int32)
-    chosen, turns = np.ones_like(tokens, bool), np.zeros_like(tokens)
-    return Episode(example, encode(example), tokens, chosen, turns, off_policy=True)
+    return Episode.given(example, encode(example), encode.response(example, example.answer))
 
   with stage.run(learner) as steps:
     for step in steps:
