@@ -63,11 +63,11 @@ class Wanted:
 
   def recognise(self, names: Iterable[str]) -> int:
     """Returns 0 if no name can be the prompt's, else 1, or 2 if one can be the answer's too."""
-    found = set(map(_fold, names))
+    found = set(map(fold_name, names))
     prompts = [self.prompt, *PLACEHOLDER.findall(self.prompt)] if self.prompt else PROMPT_FIELDS
-    if not any({name, name.partition(".")[0]} & found for name in map(_fold, prompts)):
+    if not any({name, name.partition(".")[0]} & found for name in map(fold_name, prompts)):
       return 0
-    return 1 + bool(found.intersection([_fold(self.answer)] if self.answer else ANSWER_FIELDS))
+    return 1 + bool(found.intersection([fold_name(self.answer)] if self.answer else ANSWER_FIELDS))
 
   def find(self, source: str, rows: Sequence[Row]) -> tuple[str, str | None]:
     """Returns the prompt's column or template and the answer's column, as `rows` spell them."""
@@ -89,7 +89,7 @@ class Wanted:
     left_out = [other for other in table.present(_COMPANIONS) if table.first(other) is not None]
     if name in left_out:
       left_out.remove(name)
-    if left_out and _fold(name) not in ("prompt", "messages"):  # Those are complete.
+    if left_out and fold_name(name) not in ("prompt", "messages"):  # Those are complete.
       logging.warning(
         "%s: the prompt is %r alone, without %s. To join them, set data.prompt_field='%s'.",
         *(table.source, name, " or ".join(map(repr, left_out))),
@@ -130,10 +130,10 @@ class _Table:
 
   def present(self, names: Iterable[str]) -> list[str]:
     """Returns those of `names` that some row has, as it spells them."""
-    spelled = {_fold(column): column for column in reversed(self._columns)}
+    spelled = {fold_name(column): column for column in reversed(self._columns)}
     return [
       name
-      for name in (n if n in self._columns else spelled.get(_fold(n), n) for n in names)
+      for name in (n if n in self._columns else spelled.get(fold_name(n), n) for n in names)
       if any(get(row.fields, name, _ABSENT) is not _ABSENT for row in self._rows)
     ]
 
@@ -188,7 +188,8 @@ def _warn_of_thousands(source: str, rows: Sequence[Row], name: str) -> None:
       return
 
 
-def _fold(name: str) -> str:
+def fold_name(name: str) -> str:
+  """Removes differences of case, and between spaces, hyphens and underscores."""
   return "_".join(name.lower().replace("-", " ").split())
 
 

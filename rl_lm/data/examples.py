@@ -14,7 +14,7 @@ from rl_lm.data.files import find_files, read_file
 from rl_lm.data.filters import Condition, parse_filter
 from rl_lm.data.pairs import has_pair_columns, preference_pair
 from rl_lm.data.row_functions import RowFunction
-from rl_lm.data.rows import Row
+from rl_lm.data.rows import Recognise, Row
 from rl_lm.data.splits import SPLITS
 from rl_lm.data.store import Examples
 from rl_lm.data.values import read_answer, read_prompt
@@ -35,24 +35,27 @@ def read_examples(
   is_readable: Callable[[str], bool] = bool,
   row_function: RowFunction | None = None,
   row_filter: str = "",
+  columns: Sequence[str] = (),
 ) -> Examples:
   """Reads a whole data set, and raises a `UserError` with the file and line of a fault.
 
   Args:
-    source: JSONL, JSON, CSV, TSV or Parquet files, as paths or globs with commas between them, or
-      `tfds:NAME/SPLIT`. `FILE@train`, `FILE@validation` and `FILE@test` are parts of a file.
+    source: JSONL, JSON, CSV, TSV, ARFF or Parquet files, as paths or globs with commas between
+      them, or `tfds:NAME/SPLIT`. `FILE@train`, `FILE@validation` and `FILE@test` are parts of one.
     prompt_field: The column of prompts, in which dots reach nested fields, or a template such as
       `{context} {question}`. Empty means the first usual name that the data has.
     answer_field: The column of answers, likewise.
     require_answer: Whether rows without an answer are dropped, with a warning, and a file with
       many of them refused. If not, their answer is None.
     is_readable: Tells whether a required answer is of use. One that is not counts as missing.
-    row_function: Returns each row's new columns, or None to drop it. It runs first.
+    row_function: Returns each row's new columns, or None to drop it. It runs first. If it has a
+      method `recognise`, that finds a table's header in place of the prompt's name.
     row_filter: Conditions that a row must meet, such as `level>=4 and type!=Geometry`.
+    columns: The names for CSV and TSV files that have no header.
   """
   source, wanted = os.fspath(source), Wanted(prompt_field, answer_field, require_answer)
   conditions = parse_filter(row_filter)
-  tables = _tables(source, wanted)
+  tables = _tables(source, wanted, getattr(row_function, "recognise", None), columns)
   if row_function is preference_pair:  # It reads the prompt itself, to tell it from the responses.
     row_function = functools.partial(preference_pair, prompt_field=prompt_field)
     wanted = dataclasses.replace(wanted, prompt="prompt")
@@ -63,7 +66,9 @@ def read_examples(
   )
 
 
-def _tables(source: str, wanted: Wanted) -> Iterator[tuple[str, str, Iterable[Row]]]:
+def _tables(
+  source: str, wanted: Wanted, own: Recognise | None, columns: Sequence[str]
+) -> Iterator[tuple[str, str, Iterable[Row]]]:
   """Yields each file's path, the name that its examples' ids start with, and its rows."""
   if source.startswith(tfds.PREFIX):
     yield source, source, tfds.read_tfds(source)
@@ -74,7 +79,7 @@ def _tables(source: str, wanted: Wanted) -> Iterator[tuple[str, str, Iterable[Ro
     return wanted.recognise(names) or int(has_pair_columns(names))
 
   for label, (path, splits) in find_files(source).items():
-    rows: Iterable[Row] = read_file(path, recognise)
+    rows: Iterable[Row] = read_file(path, own or recognise, columns)
     if splits != SPLITS:
       rows = selection.in_splits(path, rows, splits, wanted.prompt)
     yield path, label, rows

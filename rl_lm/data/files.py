@@ -1,12 +1,12 @@
 """Finds the files that a source names, and the reader for each."""
 
-import functools
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from rl_lm.data.arff_rows import read_arff
 from rl_lm.data.json_rows import read_json
 from rl_lm.data.parquet_rows import read_parquet
 from rl_lm.data.rows import Recognise, Row
@@ -18,10 +18,12 @@ _READERS: dict[str, Callable[[str, Recognise], Iterator[Row]]] = {
   ".jsonl": read_json,
   ".ndjson": read_json,
   ".json": read_json,
-  ".csv": read_table,
-  ".tsv": functools.partial(read_table, usual_separator="\t"),
   ".parquet": read_parquet,
+  ".arff": read_arff,
 }
+_HEADERLESS = (".data", ".test")
+_SEPARATORS = {".csv": ",", ".tsv": "\t", **dict.fromkeys(_HEADERLESS, ",")}
+_EXTENSIONS = (*_READERS, *_SEPARATORS)
 _COMPRESSED = re.compile(r"\.(?:gz|gzip|zst|zstd)$")
 _SPLIT = re.compile(r"@(\w+)$")
 
@@ -49,11 +51,20 @@ def find_files(source: str) -> dict[str, File]:
   return {os.path.relpath(absolute, folder): file for absolute, file in found.items()}
 
 
-def read_file(path: str, recognise: Recognise = lambda names: 0) -> Iterator[Row]:
-  """Yields a file's rows. The extension names the format."""
-  if (extension := _extension(path)) not in _READERS:
+def read_file(
+  path: str, recognise: Recognise = lambda names: 0, columns: Sequence[str] = ()
+) -> Iterator[Row]:
+  """Yields a file's rows. The extension names the format, and `columns` stand in for a header."""
+  if (extension := _extension(path)) in _HEADERLESS and not columns:
     raise UserError(
-      f"{path}: cannot tell the format from the name. End it in one of {', '.join(_READERS)}."
+      f"{path}: a {extension} file has no header. Name its columns in data.columns, with commas "
+      "between."
+    )
+  if extension in _SEPARATORS:
+    return read_table(path, recognise, _SEPARATORS[extension], columns)
+  if extension not in _READERS:
+    raise UserError(
+      f"{path}: cannot tell the format from the name. End it in one of {', '.join(_EXTENSIONS)}."
     )
   return _READERS[extension](path, recognise)
 
@@ -89,7 +100,7 @@ def _matches(pattern: str) -> list[str]:
     return found
   folder, name = os.path.split(path)
   beside = glob.glob("*", root_dir=folder or None)
-  neighbours = [file for file in beside if _extension(file) in _READERS]
+  neighbours = [file for file in beside if _extension(file) in _EXTENSIONS]
   if 0 < len(neighbours) <= 20:
     raise UserError(f"{pattern}: no such file. {suggest(name, neighbours)}")
   raise UserError(f"{pattern}: no such file. Check the path (the current folder is {os.getcwd()}).")

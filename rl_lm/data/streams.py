@@ -13,6 +13,7 @@ from typing import IO
 
 from absl import logging
 
+from rl_lm.data import rows
 from rl_lm.errors import UserError
 
 _CHUNK_BYTES = 2**20
@@ -83,6 +84,17 @@ def read_text(source: str, warn: bool = True) -> Iterator[str]:
       if text:
         yield text
       data, line = following, line + text.count("\n")
+
+
+def read_lines(source: str, warn: bool = True) -> Iterator[str]:
+  """Yields each line. One over the limit is cut there, for the caller to refuse."""
+  unfinished = ""
+  for chunk in read_text(source, warn):
+    *finished, unfinished = (unfinished + chunk).split("\n")
+    yield from (f"{line}\n" for line in finished)
+    if len(unfinished) > rows.MAX_ROW_SIZE:
+      break
+  yield unfinished
 
 
 def _is_windows_1252(data: bytes) -> bool:

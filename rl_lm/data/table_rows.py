@@ -5,14 +5,14 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from absl import logging
 
 from rl_lm.data import rows
 from rl_lm.data.rows import Recognise, Row
-from rl_lm.data.streams import read_text
+from rl_lm.data.streams import read_lines, read_text
 from rl_lm.errors import UserError
 
 _SEPARATORS = ",;\t|"
@@ -20,25 +20,37 @@ _RECORDS_SEARCHED = 30
 _TOTALS = re.compile(r"\s*(?:grand )?totals?:?[\s\d.,+-]*", re.IGNORECASE)
 
 
-def read_table(source: str, recognise: Recognise, usual_separator: str = ",") -> Iterator[Row]:
-  """Yields the rows below the header, which also shows what the separator is."""
-  first_line, dialect = _find_header(source, recognise, usual_separator)
+def read_table(
+  source: str, recognise: Recognise, usual_separator: str = ",", columns: Sequence[str] = ()
+) -> Iterator[Row]:
+  """Yields the rows below the header, which also shows what the separator is.
+
+  With `columns`, these are the names, and the file needs no header.
+  """
+  if columns:
+    first_line, dialect = _find_first_row(source, len(columns), usual_separator)
+  else:
+    first_line, dialect = _find_header(source, recognise, usual_separator)
   if dialect["delimiter"] == "\t" and not _is_well_quoted(source, first_line, dialect):
     # Spreadsheets quote TSV cells as in CSV, but to many other writers a quote is just text.
     dialect["quoting"] = csv.QUOTE_NONE
   records = _records(source, first_line, dialect)
-  line, cells = next(records, (0, []))
+  line, cells = (first_line, list(columns)) if columns else next(records, (0, []))
   header = _names(cells)
   for name, count in collections.Counter(header).items():
     if name and count > 1:
-      raise UserError(f"{source}:{line}: {count} columns are named {name!r}. Rename them.")
+      raise UserError(
+        f"{source}:{line}: {count} columns are named {name!r}. Rename them. If the file has no "
+        "header, set data.columns."
+      )
   for line, cells in records:
     if len(cells) != len(header):
       if len(cells) == 1 and cells[0].strip() == "```":  # Copied with its Markdown fence.
         continue
       raise UserError(
-        f"{source}:{line}: the header has {len(header)} cells, but this row has {len(cells)}. "
-        "Give it one cell per column, and put double quotes round a cell that holds the separator."
+        f"{source}:{line}: {'data.columns' if columns else 'the header'} has {len(header)} cells, "
+        f"but this row has {len(cells)}. Give it one cell per column, and put double quotes round "
+        "a cell that holds the separator."
       )
     # Joining files with `cat` repeats the header.
     if header[0] not in cells[0] or _names(cells) != header:
@@ -73,6 +85,20 @@ def _find_header(source: str, recognise: Recognise, usual: str) -> tuple[int, di
   return header_line, dialect
 
 
+def _find_first_row(source: str, count: int, usual: str) -> tuple[int, dict[str, Any]]:
+  """Returns the line of the first row, and the dialect in which it has `count` cells."""
+  for line, whole in enumerate(read_lines(source, warn=False), 1):
+    if not (text := whole[: csv.field_size_limit()].strip(" \n")):
+      continue
+    for separator in f"{usual}{_SEPARATORS} ":
+      if len(next(csv.reader([text], delimiter=separator, skipinitialspace=True))) == count:
+        spaced = separator == " " or f"{separator} " in text
+        return line, {"delimiter": separator, "skipinitialspace": spaced}
+    if not text.startswith("|"):  # A comment, in the C4.5 files of the UCI repository.
+      break
+  return line, {"delimiter": usual, "skipinitialspace": False}
+
+
 def _is_well_quoted(source: str, first_line: int, dialect: dict[str, Any]) -> bool:
   try:
     collections.deque(_records(source, first_line, dialect, warn=False), maxlen=0)
@@ -89,10 +115,10 @@ def _records(
 
   def lines() -> Iterator[str]:
     nonlocal size
-    for text in itertools.islice(_lines(source, warn), first_line - 1, None):
+    for text in itertools.islice(read_lines(source, warn), first_line - 1, None):
       if (size := size + len(text)) > rows.MAX_ROW_SIZE:
         raise rows.too_large(f"{source}:{line}", "Shorten it, or close its open quote.")
-      yield text
+      yield text.strip() if dialect["delimiter"] == " " else text
 
   reader = csv.reader(lines(), strict=True, **dialect)
   while True:
@@ -111,14 +137,3 @@ def _records(
     if "".join(cells).strip():
       yield line, cells
     line, size = first_line + reader.line_num, 0
-
-
-def _lines(source: str, warn: bool) -> Iterator[str]:
-  """Yields each line. One over the limit is cut there, for the caller to refuse."""
-  unfinished = ""
-  for chunk in read_text(source, warn):
-    *finished, unfinished = (unfinished + chunk).split("\n")
-    yield from (f"{line}\n" for line in finished)
-    if len(unfinished) > rows.MAX_ROW_SIZE:
-      break
-  yield unfinished
