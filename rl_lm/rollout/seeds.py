@@ -20,3 +20,5 @@ class Stream(enum.IntEnum):
   PREFIX_COIN = 12
   CANDIDATES = 13
   JUDGED_PAIRS = 14
+  GUIDED = 26
+  SELECTION = 27
