@@ -172,6 +172,7 @@ def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, di
     demonstrations=fit("supervised.data", shown),
     supervised_optimizer=warm_optimizer,
     method=parts.build(fitted, encode, hooks),
+    method_on=lambda examples: parts.build(examples, encode, hooks),
     method_for=lambda other, examples: MethodParts(other, folder).build(examples, encode),
     test=tester,
     wandb=wandb,

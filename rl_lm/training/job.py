@@ -31,6 +31,7 @@ class Job:
     initial_params: Loads the weights that `model.name` names.
     examples: Those of `data.train` whose prompts fit.
     demonstrations: The supervised stage's examples, whose `answer` is the response to learn.
+    method_on: Builds `method` anew, with all its seams, for examples that the recipe has made.
     method_for: Builds the method of another stage, from a changed config and its examples.
     test: Evaluates on the sets of `data.eval`, if there are any.
   """
@@ -45,6 +46,7 @@ class Job:
   demonstrations: Sequence[Example]
   supervised_optimizer: optax.GradientTransformation
   method: Method
+  method_on: Callable[[Sequence[Example]], Method]
   method_for: Callable[[ConfigDict, Sequence[Example]], Method]
   test: Evaluator | None
   wandb: WandbLog

@@ -29,7 +29,7 @@ class Stage:
   Attributes:
     name: Of its folder under `checkpoints/`. The logs of `rl` are at the top of the workdir, and
       any other stage's in a folder of its name.
-    steps: How many steps it takes.
+    steps: How many steps it takes, unless a seam's attribute `ends_stage` comes true sooner.
   """
 
   def __init__(
@@ -56,7 +56,7 @@ class Stage:
     A signal waits for the end of the step, except within `reading`. Whatever stops the stage
     between steps or within `reading`, the steps that it has finished are saved.
     """
-    self._pipeline = pipeline
+    self._pipeline, self._seams = pipeline, seams
     self._open(State(learner, seams))
     with signals.deferred(), progress_bar(self.name, self.steps, learner.run.step) as self._bar:
       try:
@@ -115,6 +115,8 @@ class Stage:
   def _steps(self) -> Iterator[int]:
     self._finish(self._state.run.step)
     for step in range(self._state.run.step + 1, self.steps + 1):
+      if self._is_ended():
+        return
       with signals.deferred(False):
         hosts.check_stop()  # Here a signal that was held back takes effect.
       if not self._has_reading_part:
@@ -129,7 +131,10 @@ class Stage:
 
   def _is_due(self, step: int) -> bool:
     every = self._config.checkpoint.every
-    return step == self.steps or bool(every and step and step % every == 0)
+    return step == self.steps or self._is_ended() or bool(every and step and step % every == 0)
+
+  def _is_ended(self) -> bool:
+    return any(getattr(seam, "ends_stage", False) for seam in self._seams)
 
   def _finish(self, step: int) -> None:
     best = dataclasses.asdict(self._best)
