@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import importlib.util
 import os
 
 import jax
@@ -28,6 +29,12 @@ EXPERTS = {
   "moe_intermediate_size": 24,
   "norm_topk_prob": True,
 }
+
+
+def needs_extra(module):
+  """Skips a user's test if the module is missing. It is not imported."""
+  if importlib.util.find_spec(module) is None and not os.environ.get("CI"):
+    pytest.skip(f"{module} is not installed")
 
 
 def oracle(name="torch"):

@@ -44,8 +44,10 @@ def read_source(
     if answer_field and not function:
       raise UserError(f"{source} has only its answers to learn. Unset supervised.target_field.")
     count = data.task.train_examples if split == "train" else data.task.eval_examples
-    name, _, named_split = source.removeprefix("task:").partition("/")
-    examples = tasks.generate(name, named_split or split, count, levels=data.task.levels)
+    name, *named = re.split(r"/(?![^()]*\))", source.removeprefix("task:"), maxsplit=1)
+    examples = tasks.generate(name, "".join(named) or split, count, levels=data.task.levels)
+    if name.startswith("gym.") and not function:
+      _check_gym(source, examples, reward, answer_field is not None)
     return Examples(_rewritten(examples, function, answer_field) if function else examples)
   graded = bool(reward and reward.needs_answer)
   return read_examples(
@@ -57,6 +59,20 @@ def read_source(
     row_function=function,
     row_filter=data.filter,
   )
+
+
+def _check_gym(
+  source: str, examples: Sequence[Example], reward: WeightedReward | None, shown: bool
+) -> None:
+  """Its problems may have many right answers, or none that the generator knows."""
+  compares = bool(reward and reward.needs_answer)
+  if (shown or compares) and any(example.answer is None for example in examples):
+    raise UserError(
+      f"{source} has problems with no answer to learn or to compare with. Use "
+      "--config=reasoning_gym, with no supervised stage."
+    )
+  if compares:
+    logging.warning("Only reward.name=reasoning_gym grades %s with its own verifier.", source)
 
 
 def _rewritten(
@@ -74,7 +90,7 @@ def _rewritten(
 def read_sets(config: ConfigDict, sources: str, split: str, reward: WeightedReward | None) -> Sets:
   """Reads `SOURCE`, which takes the name of the split, or `name=SOURCE,name=SOURCE`."""
   sets: dict[str, list[Example]] = {}
-  for entry in filter(None, re.split(r",\s*(?=[\w-]+=)", sources)):
+  for entry in filter(None, re.split(r",\s*(?=[\w-]+=)(?![^()]*\))", sources)):
     # A partitioned data set has folders such as split=test.
     is_path = os.path.exists(entry.partition("/")[0])
     named = None if is_path else re.fullmatch(r"([\w-]+)=(.*)", entry)

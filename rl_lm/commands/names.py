@@ -49,6 +49,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
   "eval.figures": {},
   "reward.name": {
     "none": "rewards.simple:none",
+    "reasoning_gym": "rewards.gym:GymReward",
     "overlong": "rewards.simple:Overlong",
     "random": "recipes.clip_entropy:RandomReward",
     "judge": "rewards.judged:JudgeReward",

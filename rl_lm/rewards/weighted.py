@@ -87,9 +87,12 @@ class WeightedReward:
   def check_gold(self, examples: Sequence[Example]) -> None:
     """Tries the built-in terms on a data set's first gold answers, before any time is spent.
 
-    A term that has a method `check_ready`, as one that needs a server, is asked that instead.
+    A term that has a method `check_ready`, as one that needs a server, is asked that instead,
+    and one that has `check_examples` is shown them all.
     """
     for (name, _, reward, _), function in zip(self.terms, self.functions, strict=True):
+      if hasattr(function, "check_examples"):
+        function.check_examples(examples)
       if hasattr(function, "check_ready"):
         function.check_ready()
       elif isinstance(function, outcomes.OutcomeReward):

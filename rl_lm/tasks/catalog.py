@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rl_lm.data.splits import SPLITS
 from rl_lm.errors import UserError, choose, suggest
-from rl_lm.tasks import arithmetic, counting, knights_knaves
+from rl_lm.tasks import arithmetic, counting, gym, knights_knaves
 from rl_lm.tasks.problem import Problem
 from rl_lm.types import Example
 
@@ -49,12 +49,11 @@ def generate(
   it has used all that it has in this split.
 
   Args:
-    name: A key of `TASKS`.
+    name: A key of `TASKS`, or `gym.NAME` for one of reasoning-gym's generators.
     split: `train`, `validation` or `test`. No prompt is in two of them.
     count: How many examples to make.
     levels: The levels to use; None or empty means the task's default ones.
   """
-  task = choose("task", name, TASKS)
   if split not in SPLITS:
     raise UserError(f"task:{name} has no split {split!r}. {suggest(split, SPLITS)}")
   if count < 0:
@@ -62,6 +61,9 @@ def generate(
       f"task:{name} cannot make {count} examples. Set data.task.train_examples and "
       "data.task.eval_examples to positive numbers."
     )
+  if name.startswith("gym."):
+    return gym.generate(name, split, count, levels or ())
+  task = choose("task", name, TASKS)
   levels = _check_levels(name, task, levels)
 
   # A generator per level keeps a level's problems the same whichever levels stand beside it.

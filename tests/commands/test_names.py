@@ -144,10 +144,14 @@ def test_options_leave_a_seams_state_and_attributes_in_sight():
     *(("plan", key) for key in ("advantage.name", "objective.ratio", "rollout.collector")),
     *((mode, "objective.critic") for mode in ("eval", "sample", "export")),
     ("sample", "best_of_n.scorer"),
+    ("eval", "eval.figures"),
   ],
 )
 def test_a_saved_config_names_no_seam_that_a_mode_would_load_unasked(mode, key, tmp_path):
-  keys = {"eval.collector": "best_of_n", key: "trap.py:f"}
+  keys = {
+    "eval.collector": "best_of_n",
+    key: ("trap.py:f",) if key == "eval.figures" else "trap.py:f",
+  }
   write(changed(rl_lm.load_config("grpo"), keys), tmp_path)
   (tmp_path / "checkpoints").mkdir()
   (tmp_path / "checkpoints/run.json").touch()

@@ -20,6 +20,7 @@ from rl_lm.config import shipped_configs
 from rl_lm.errors import UserError
 from rl_lm.objectives import group_advantage
 from tests.commands.conftest import read_lines, varied, write_rows
+from tests.helpers import needs_extra
 
 
 class Interrupt:
@@ -260,6 +261,8 @@ def test_each_program_compiles_once_for_each_shape(config, tmp_path, caplog, dev
 def test_every_shipped_config_runs_in_small(name, tmp_path, quick_warm_starts):
   config = rl_lm.load_config(f"{name}:tiny")
   config.mesh.data = 1
+  if config.data.train.startswith("task:gym."):
+    needs_extra("reasoning_gym")
   rl_lm.train(config, tmp_path)
   assert all(line["grad_norm"] > 0 for line in read_lines(tmp_path / "metrics.jsonl"))
   weights = safetensors.numpy.load_file(tmp_path / "hf/model.safetensors")

@@ -26,7 +26,7 @@ def test_runaway_answer_is_wrong_and_killed_and_the_next_is_graded(verifier):
   reward = make_reward("ternary", error_penalty=2)
   verifier.deadline = 0.5  # Shorter than the worker's start-up.
   assert totals(reward(group("It is 18."))) == [1]
-  pid = verifier._process.pid
+  pid = verifier.process.pid
   assert totals(reward(group(TOWER))) == [-2]
   with pytest.raises(ProcessLookupError):
     os.kill(pid, 0)
@@ -41,8 +41,8 @@ def test_gold_that_outlasts_the_deadline_is_an_error(verifier):
 
 def test_worker_that_died_while_idle_is_replaced(verifier):
   assert verifier.verify("0.5", "1/2")
-  verifier._process.kill()
-  verifier._process.wait()
+  verifier.process.kill()
+  verifier.process.wait()
   assert verifier.verify("0.5", "1/2")
 
 

@@ -1,0 +1,62 @@
+"""Confines a process that runs model-written text, with bubblewrap. See docs/sandbox.md."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rl_lm.errors import UserError
+from rl_lm.worker_process import REPEATABLE
+
+# A variable and no config key, so that someone else's workdir cannot set it.
+OPT_OUT = "RL_LM_NO_SANDBOX"
+_SCRATCH_BYTES = 256 << 20
+_SYSTEM = ("/usr", "/bin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
+# As process 1 the command cannot be killed from within, and whatever it started ends with it.
+_APART = ("--unshare-all", "--new-session", "--as-pid-1", "--cap-drop", "ALL", "--clearenv")
+
+
+def confined(command: Sequence[str], readable: Sequence[Path] = ()) -> list[str]:
+  """Wraps a command line, so that it reads only the system, this Python and `readable`.
+
+  It can write only to an empty /tmp, and has no network and none of the user's variables.
+  """
+  packages = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
+  # Not a whole prefix, which may be the user's home or project.
+  prefixes = dict.fromkeys((sys.prefix, sys.base_prefix))
+  python = [f"{p}/{part}" for p in prefixes for part in ("bin", "lib", "lib64", "pyvenv.cfg")]
+  variables = {"PATH": "/usr/bin:/bin", "HOME": "/tmp", "PYTHONPATH": os.pathsep.join(packages)}
+  words = ["bwrap", *_APART, *_scratch_limit(), "--tmpfs", "/tmp", "--chdir", "/tmp"]
+  for path in map(os.path.abspath, (*_SYSTEM, *python, *packages, *readable)):
+    words += ["--ro-bind-try", path, path]
+  for name, value in (variables | REPEATABLE).items():
+    words += ["--setenv", name, value]
+  return [*words, "--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/", "--", *command]
+
+
+@functools.cache
+def fault() -> str:
+  """Returns why there is no sandbox on this machine, or nothing if there is one."""
+  if not shutil.which("bwrap"):
+    return "bubblewrap is not installed"
+  trial = subprocess.run(confined([sys.executable, "-c", ""]), capture_output=True, text=True)
+  return f"bubblewrap fails here ({trial.stderr.strip()})" if trial.returncode else ""
+
+
+def require(what: str) -> None:
+  """Refuses to go on without a sandbox, unless the user has said to. `what` runs the text."""
+  if fault() and os.environ.get(OPT_OUT) != "1":
+    raise UserError(
+      f"{what} runs what the model writes as Python, and {fault()}. On Debian or Ubuntu, run "
+      f"`apt-get install bubblewrap`. To run it with your own rights instead, set {OPT_OUT}=1."
+    )
+
+
+@functools.cache
+def _scratch_limit() -> tuple[str, ...]:
+  """Older versions of bubblewrap have no such option."""
+  usage = subprocess.run(["bwrap", "--help"], capture_output=True, text=True).stdout
+  return ("--size", str(_SCRATCH_BYTES)) if "--size" in usage else ()
