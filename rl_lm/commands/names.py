@@ -25,9 +25,12 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "rlhf": "recipes.rlhf:rlhf",
     "rlaif": "recipes.rlaif:rlaif",
     "outer_prefix": "recipes.outer_prefix:outer_prefix",
+    "stc": "recipes.stc:stc",
   },
   "data.row_function": {
     "bare_prompt": "data.row_functions:bare_prompt",
+    "labelled_steps": "recipes.stc.labelled:LabelledSteps",
+    "worked_sums": "recipes.stc.sums:worked_sums",
     "multiple_choice": "data.row_functions:multiple_choice",
     "preference_pair": "data.pairs:preference_pair",
   },
@@ -38,19 +41,24 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "resample_flat": "rollout.wrappers:resample_flat",
     "dynamic_sampling": "rollout.wrappers:dynamic_sampling",
     "anchors": "recipes.armor:Anchors",
+    "outside_critiques": "recipes.stc.rewards:outside_critiques",
     "pairs": "rollout.pairs:pairs",
     "logged": "rollout.logged:logged",
   },
   "eval.collector": {
     "best_of_n": "rollout.best_of_n:best_of_n",
+    "inference": "recipes.stc.inference:Inference",
     "compare_pairs": "rollout.pairs:compare_pairs",
     "value_guided": "recipes.ilql:value_guided",
   },
-  "eval.figures": {},
+  "eval.figures": {
+    "critique_f1": "recipes.stc.f1:CritiqueF1",
+  },
   "reward.name": {
     "none": "rewards.simple:none",
     "reasoning_gym": "rewards.gym:GymReward",
     "overlong": "rewards.simple:Overlong",
+    "sum_answer": "recipes.stc.sums:sum_answer",
     "random": "recipes.clip_entropy:RandomReward",
     "judge": "rewards.judged:JudgeReward",
     "reward_model": "rewards.reward_model:RewardModel",
@@ -62,6 +70,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "gae": "objectives.token_advantages:Gae",
     "reinforce_pp": "objectives.token_advantages:ReinforcePlusPlus",
     "token_rewards": "objectives.token_advantages:TokenRewards",
+    "stc_advantage": "recipes.stc.advantage:StcAdvantage",
     "rejection": "objectives.rejection:rejection",
   },
   "objective.name": {
@@ -86,6 +95,9 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
   },
   "objective.correction": {"truncated_importance": "objectives.corrections:truncated_importance"},
   "objective.critic": {"value_head": "objectives.critic:value_head"},
+  "rl.annotators": {
+    "critique_tokens": "recipes.stc.advantage:CritiqueTokens",
+  },
   "rl.hooks": {
     "reset_reference": "recipes.armor:ResetReference",
     "target_entropy": "recipes.clip_entropy:TargetEntropy",

@@ -3,9 +3,11 @@
 import datetime
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rl_lm.errors import UserError
 from rl_lm.types import Messages
@@ -100,6 +102,39 @@ class Tokenizer:
       skip_special_tokens=not keep_special,
       clean_up_tokenization_spaces=False,
     )
+
+  def decode_with_spans(
+    self, ids: Sequence[int], skipped: Collection[int] = ()
+  ) -> tuple[str, np.ndarray]:
+    """Returns the text of `ids`, and where in it each one starts and ends, shape [T, 2].
+
+    Nothing is encoded, so it holds for ids that the tokenizer would not have chosen. Tokens that
+    make a character together share its span. Special and `skipped` ones have an empty span.
+    """
+    silent = {*skipped, *self._special_ids}
+    places = [place for place, token in enumerate(ids) if token not in silent]
+    kept = tuple(int(ids[place]) for place in places)
+    text, spans = self.decode(kept), np.zeros((len(ids), 2), int)
+    before = done = offset = 0
+    for end in range(1, len(kept) + 1):
+      # A token's text may depend on the one before it, as a leading space does.
+      piece = self._decode_few(kept[before:end])[len(self._decode_few(kept[before:done])) :]
+      whole = not piece.endswith("\ufffd") and text.startswith(piece, offset)
+      if whole or end == len(kept):
+        reached = offset + len(piece) if end < len(kept) else len(text)
+        spans[places[done:end]] = offset, reached
+        before, done, offset = done, end, reached
+    quiet = np.isin(ids, list(silent))
+    spans[quiet] = np.maximum.accumulate(spans[:, 1])[quiet, None]
+    return text, spans
+
+  @functools.cached_property
+  def _special_ids(self) -> set[int]:
+    return {i for i, token in self.backend.added_tokens_decoder.items() if token.special}
+
+  @functools.cached_property
+  def _decode_few(self) -> Callable[[tuple[int, ...]], str]:
+    return functools.lru_cache(2**16)(self.decode)
 
   def _text(self, prompt: str | Messages, open_reply: bool = False) -> str:
     if isinstance(prompt, str):

@@ -20,5 +20,7 @@ class Stream(enum.IntEnum):
   PREFIX_COIN = 12
   CANDIDATES = 13
   JUDGED_PAIRS = 14
+  CRITIQUES = 41
+  ATTEMPTS = 42
   GUIDED = 26
   SELECTION = 27

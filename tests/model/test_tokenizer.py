@@ -48,3 +48,31 @@ def test_bytes_round_trip():
   tokenizer, text = byte_tokenizer(), " I don't know , 2 + 2 ≠ 五 .\n"
   assert len(tokenizer.encode(text)) == len(text.encode())
   assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def pieces(tokenizer, ids, skipped=()):
+  text, spans = tokenizer.decode_with_spans(ids, skipped)
+  return [text[start:end] for start, end in spans]
+
+
+def test_spans_follow_the_ids_that_were_sampled():
+  joining = Tokenizer(byte_tokenizer().backend.train_new_from_iterator(["ab"], 258))
+  (a,), (b,), (ab,), end = *map(joining.encode, ("a", "b", "ab")), joining.stop_ids[0]
+  assert pieces(joining, [a, b, end, ab, a, end]) == ["a", "b", "", "ab", "a", ""]
+  assert pieces(joining, [a, b, a], skipped=[b]) == ["a", "", "a"]
+  assert pieces(joining, []) == []
+
+
+def test_bytes_share_the_span_of_their_character():
+  tokenizer = byte_tokenizer()
+  ids = tokenizer.encode("a五b")
+  assert pieces(tokenizer, ids) == ["a", "五", "五", "五", "b"]
+  assert pieces(tokenizer, ids[:3]) == ["a", "\ufffd", "\ufffd"]
+
+
+def test_spans_keep_a_space_that_a_token_loses_when_it_comes_first():
+  backend = byte_tokenizer().backend
+  backend.add_tokens(["\u2581to"])
+  backend.backend_tokenizer.decoder = tokenizers.decoders.Metaspace()
+  to = backend.convert_tokens_to_ids("\u2581to")
+  assert pieces(Tokenizer(backend), [to, to, to]) == ["to", " to", " to"]

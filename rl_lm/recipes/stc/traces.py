@@ -1,0 +1,166 @@
+"""The traces of the warm start: the user's own, or a teacher's, which the workdir keeps.
+
+The teacher's are saved a part at a time, under a name that sums up what they depend on. So a
+stopped run goes on where it was, and one with another teacher never takes the old ones for its own.
+"""
+
+import collections
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import logging
+from ml_collections import ConfigDict
+
+from rl_lm import hosts
+from rl_lm.checkpoints import files, sharing
+from rl_lm.config import flatten
+from rl_lm.errors import UserError
+from rl_lm.recipes.stc.markup import Markup
+from rl_lm.recipes.stc.writer import FAILED, Record, TraceWriter
+from rl_lm.rewards.judges.cache import fingerprint
+from rl_lm.rollout.seeds import Stream
+from rl_lm.training.job import Job
+from rl_lm.training.progress import progress_bar
+from rl_lm.types import Example
+
+PART_SIZE = 32
+_ROWS_THAT_SHOW_CRITIQUES = 100
+# The workdir's guards let these change during the supervised stage, which they shape here.
+_OWN_KEYS = ("stc.", "markup.", "teacher.model", "teacher.factory", "teacher.dtype")
+_CORE_KEYS = (
+  *("seed", "model.name", "model.dtype", "model.scratch.", "supervised.target_field"),
+  *("data.chat", "data.system_prompt", "data.instruction", "data.answer_field", "eval.correct_at"),
+  *("rollout.max_new_tokens", "rollout.stop_strings", "rollout.dtype"),
+  *("reward.name", "reward.checker", "reward.answer_format"),
+)
+_NOT_OF_A_PART = ("stc.problems", "stc.compact_share", "markup.compact_flag")
+
+
+def critiqued_traces(
+  job: Job, writer: TraceWriter, problems: int, fixed: bool
+) -> Sequence[Example]:
+  """Returns examples whose answers are traces. They are `fixed` once training has begun."""
+  folder, markup, given = job.workdir.path / "critiques", Markup.of(job.config), job.demonstrations
+  _keep_settings(folder / "settings.json", _settings(job.config, _OWN_KEYS), fixed)
+  first = itertools.islice(given, _ROWS_THAT_SHOW_CRITIQUES)
+  if any(step.verdict is not None for e in first for step in markup.steps(e.answer or "")):
+    _check_traces(given, markup)
+    return given
+  if not fixed:
+    order = np.random.default_rng((job.run.seed, Stream.CRITIQUES)).permutation(len(given))
+    drawn = [given[place] for place in order[:problems].tolist()]
+    _save(folder, list(_records(folder / "parts", drawn, writer, job.config)))
+    writer.unload()
+  return _read(folder / "traces.jsonl")
+
+
+def with_compact(
+  traces: Sequence[Example], markup: Markup, share: float, seed: int
+) -> list[Example]:
+  """Adds a flagged copy without critiques of a `share` of the traces that have no wrong step."""
+  tosses = np.random.default_rng((seed, Stream.CRITIQUES, 0, 1)).random(len(traces)) < share
+  return [
+    *traces,
+    *(
+      dataclasses.replace(markup.compact(example), answer=markup.reasoning(example.answer or ""))
+      for example in itertools.compress(traces, tosses)
+      if all(step.verdict for step in markup.steps(example.answer or ""))
+    ),
+  ]
+
+
+def _settings(config: ConfigDict, keys: tuple[str, ...]) -> dict[str, Any]:
+  return {key: value for key, value in flatten(config) if key.startswith(keys)}
+
+
+def _keep_settings(path: Path, settings: dict[str, Any], fixed: bool) -> None:
+  if not (fixed and files.exists(path)):
+    files.write_json(path, settings)
+  elif changes := [
+    f"{key} was {old!r} and is now {settings.get(key)!r}"
+    for key, old in files.read_json(path).items()
+    if old != settings.get(key)
+  ]:
+    raise UserError(
+      f"The warm start has begun on other traces: {'; '.join(changes)}. Resume it as it was "
+      "started, or choose a new workdir."
+    )
+
+
+def _check_traces(traces: Sequence[Example], markup: Markup) -> None:
+  for example in traces:
+    for number, step in enumerate(markup.steps(example.answer or ""), 1):
+      if step.verdict is None:
+        raise UserError(
+          f"{example.id}: step {number} of the trace has no well-formed critique. If some traces "
+          f"have critiques, every step needs one: {markup.write(['STEP'], [('WHY', 1)])!r}."
+        )
+
+
+def _records(
+  folder: Path, examples: Sequence[Example], writer: TraceWriter, config: ConfigDict
+) -> Iterator[Record]:
+  settings = _settings(config, _OWN_KEYS + _CORE_KEYS)
+  settings = {key: value for key, value in settings.items() if key not in _NOT_OF_A_PART}
+  with progress_bar("critiques", len(examples)) as bar:
+    for part, start in enumerate(range(0, len(examples), PART_SIZE)):
+      some = examples[start : start + PART_SIZE]
+      path = folder / f"{part}-{fingerprint([settings, repr(some)])[:16]}.json"
+      if not files.exists(path):
+        hosts.check_stop()
+        _check_few_failed(records := writer(some, part))
+        files.write_json(path, {"solutions": records})
+      yield from files.read_json(path)["solutions"]
+      bar.update(len(some))
+
+
+def _check_few_failed(records: Sequence[Record]) -> None:
+  """Most fail in an outage. Their part is then not saved, so the next run asks for it again."""
+  failed = [record for record in records if record["dropped"] == FAILED]
+  if len(failed) > sum("trace" in record for record in records):
+    raise UserError(
+      f"The teacher or the reward failed on {len(failed)} solutions, first on "
+      f"{failed[0]['example']}: {failed[0]['cause']}\nMend that, and the same command goes on."
+    )
+
+
+def _save(folder: Path, records: Sequence[Record]) -> None:
+  kept = [record for record in records if not record["dropped"]]
+  right = sum(record["right"] for record in kept)
+  dropped = collections.Counter(record["dropped"] for record in records if record["dropped"])
+  counts = {"solutions": len(records), "right": right, "wrong": len(kept) - right}
+  files.write_json(folder / "summary.json", {**counts, "dropped": dict(dropped)})
+  text = (
+    f"Of {len(records)} solutions, {right} right and {len(kept) - right} wrong ones were kept. "
+    f"Dropped: {', '.join(f'{n} as {why}' for why, n in dropped.items()) or 'none'}."
+  )
+  advice = (
+    f"See {folder / 'parts'}. Choose a stronger teacher.model, or raise stc.problems, stc.attempts "
+    "or rollout.max_new_tokens."
+  )
+  if not kept:
+    raise UserError(f"{text} {advice}")
+  columns = "example", "prompt", "author", "right", "trace"
+  lines = (json.dumps({name: record[name] for name in columns}) + "\n" for record in kept)
+  files.write_bytes(folder / "traces.jsonl", "".join(lines).encode())
+  if hosts.is_first():
+    print(text)
+    if right in (0, len(kept)):
+      logging.warning("The critic will be shown only one last verdict. %s", advice)
+
+
+@sharing.by_first
+def _read(path: Path) -> list[Example]:
+  try:
+    rows = map(json.loads, path.read_bytes().splitlines())
+    return [Example(row["example"], row["prompt"], row["trace"]) for row in rows]
+  except (OSError, ValueError, KeyError, TypeError) as error:
+    raise UserError(
+      f"Cannot read {path}, on which the warm start has begun ({error!r}). Restore it, or choose a "
+      "new workdir."
+    ) from None
