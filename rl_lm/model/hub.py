@@ -8,8 +8,11 @@ from typing import Any
 from rl_lm.errors import UserError
 
 
-def fetch(name: str | Path, patterns: Sequence[str]) -> Path:
-  """Returns the folder `name`, or one with the matching files of that model on the hub."""
+def fetch(name: str | Path, patterns: Sequence[str], key: str = "model.name") -> Path:
+  """Returns the folder `name`, or one with the matching files of that model on the hub.
+
+  Errors tell the user to check the config key `key`.
+  """
   if (folder := Path(name).expanduser()).is_dir():
     return folder
   if folder.exists():
@@ -19,10 +22,10 @@ def fetch(name: str | Path, patterns: Sequence[str]) -> Path:
   try:
     return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=list(patterns)))
   except Exception as error:
-    raise UserError(f"The model {str(name)!r} {_why_not(error)}") from error
+    raise UserError(f"The model {str(name)!r} {_why_not(error, key)}") from error
 
 
-def _why_not(error: BaseException) -> str:
+def _why_not(error: BaseException, key: str) -> str:
   from huggingface_hub import errors
 
   causes = (error, error.__cause__)
@@ -30,15 +33,15 @@ def _why_not(error: BaseException) -> str:
     return "is gated. Ask for access on its Hugging Face page, then run `hf auth login`."
   if any(isinstance(cause, errors.RepositoryNotFoundError) for cause in causes):
     return (
-      "is not a folder, and the Hugging Face hub does not know it. Check model.name; a private "
+      f"is not a folder, and the Hugging Face hub does not know it. Check {key}; a private "
       "model needs `hf auth login`."
     )
   if isinstance(error, errors.HFValidationError):
-    return f"is not a folder or a hub id. Check model.name (the current folder is {Path.cwd()})."
+    return f"is not a folder or a hub id. Check {key} (the current folder is {Path.cwd()})."
   first_line = str(error).strip().partition("\n")[0]
   return (
     f"is not a folder, and fetching it from the Hugging Face hub failed: {first_line}\n"
-    "Check model.name and the network."
+    f"Check {key} and the network."
   )
 
 

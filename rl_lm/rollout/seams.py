@@ -59,6 +59,9 @@ class Handle(Protocol):
   ) -> dict[str, list[np.ndarray]]:
     """Likewise returns `logprob`, `entropy` and the outputs of the objective's heads, by name."""
 
+  def embed(self, texts: Sequence[str], model: str = "policy") -> np.ndarray:
+    """Returns the mean of each text's final hidden states, shape [N, width]."""
+
   def more_examples(self, count: int, attempt: int) -> Sequence[Example]:
     """For a collector: asks the prompt source again for this step. Attempts count from 1."""
 

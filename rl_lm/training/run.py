@@ -20,6 +20,7 @@ from rl_lm.model.fused_attention import attention_for
 from rl_lm.model.token_stats import batch_stats
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.programs import shared, shared_if_built
+from rl_lm.rollout.hidden_states import mean_hidden_states
 from rl_lm.rollout.scoring import score_groups
 from rl_lm.rollout.seams import Generator, PromptSource, Stateful
 from rl_lm.rollout.seeds import Stream
@@ -139,6 +140,11 @@ class Run:
     params = self.params[model] | ({"heads": self.params["heads"]} if objective.heads else {})
     return self._read(episodes, functools.partial(self.output_program(objective), params))
 
+  def embed(self, texts: Sequence[str], model: str = "policy") -> np.ndarray:
+    """Returns the mean of each text's final hidden states, shape [N, width]."""
+    where = self.decoder, self.tokenizer, self.mesh, self.row_tokens
+    return mean_hidden_states(texts, self.params[model], *where)
+
   def output_program(self, objective: Objective) -> Any:
     """Returns the jitted function of weights and a batch that `outputs` calls."""
     if objective not in self._output_programs:
@@ -212,6 +218,10 @@ class RunAhead:
   ) -> dict[str, list[np.ndarray]]:
     self._check_shares_devices()
     return self._run.outputs(episodes, objective, model)
+
+  def embed(self, texts: Sequence[str], model: str = "policy") -> np.ndarray:
+    self._check_shares_devices()
+    return self._run.embed(texts, model)
 
   def more_examples(self, count: int, attempt: int) -> Sequence[Example]:
     if self._run.samples_apart and isinstance(self._run.source, Stateful):
