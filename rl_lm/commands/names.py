@@ -44,6 +44,8 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "outside_critiques": "recipes.stc.rewards:outside_critiques",
     "pairs": "rollout.pairs:pairs",
     "logged": "rollout.logged:logged",
+    "ttrl": "recipes.evol_rl:Ttrl",
+    "evol_rl": "recipes.evol_rl:EvolRl",
   },
   "eval.collector": {
     "best_of_n": "rollout.best_of_n:best_of_n",

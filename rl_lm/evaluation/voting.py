@@ -3,11 +3,19 @@
 import collections
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from rl_lm.rewards.checkers import Checker
-from rl_lm.rewards.timeouts import Overdue
+from ml_collections import ConfigDict
+
+from rl_lm.errors import choose
+from rl_lm.rewards.checkers import CHECKERS, Checker
+from rl_lm.rewards.maths import boxes, check_math, marked_answer
+from rl_lm.rewards.notation import usual_notation
+from rl_lm.rewards.outcomes import ANSWER_FORMATS
+from rl_lm.rewards.timeouts import Overdue, call_within
 from rl_lm.rewards.verifier import VerifierError
-from rl_lm.types import Outcome
+from rl_lm.types import Episode, Group, Outcome
+from rl_lm.user_code import resolve
 
 
 def ballots(answers: Sequence[str | Outcome], check: Checker) -> list[int | None]:
@@ -49,3 +57,53 @@ def winner(cast: Sequence[int | None]) -> int:
   """Returns the place of the response with the most ballots. A tie goes to the earliest."""
   counts = collections.Counter(choice for choice in cast if choice is not None)
   return max(counts, key=counts.__getitem__, default=0)
+
+
+class Vote(NamedTuple):
+  """The result of one prompt's vote.
+
+  Attributes:
+    valid: Whether each response gave an answer.
+    agrees: Whether that equals the commonest one.
+    winner: The place of the first response that gave that, or None if none is valid.
+    candidates: How many different answers there are.
+  """
+
+  valid: list[bool]
+  agrees: list[bool]
+  winner: int | None
+  candidates: int
+
+
+class Voter:
+  """Holds a vote whose winner is to be trained towards, so abstaining cannot win it.
+
+  Args:
+    options: The config's section `reward`, which says how answers are read and compared.
+  """
+
+  def __init__(self, options: ConfigDict) -> None:
+    self._read = choose("reward.answer_format", options.answer_format, ANSWER_FORMATS)
+    self._check = resolve("reward.checker", options.checker, CHECKERS)
+    self._seconds = 0 if self._check in CHECKERS.values() else options.timeout
+
+  def __call__(self, group: Group) -> Vote:
+    cast = ballots([self._answer(episode) for episode in group], self._check_in_time)
+    candidates = set(cast) - {None}
+    first = winner(cast) if candidates else None
+    valid = [choice is not None for choice in cast]
+    return Vote(valid, [c is not None and c == first for c in cast], first, len(candidates))
+
+  def _answer(self, episode: Episode) -> str | Outcome:
+    answer = self._read(episode.text)
+    if isinstance(answer, Outcome):
+      return Outcome.MALFORMED
+    # The last number before a cut is working. A closed box or answer block is an answer.
+    if episode.truncated and not ("</answer>" in episode.text or boxes(answer)):
+      return Outcome.MALFORMED
+    if self._check is check_math:  # Equal answers are then equal texts, and are compared once.
+      return marked_answer(usual_notation(answer).strip()) or answer
+    return answer
+
+  def _check_in_time(self, answer: str, other: str) -> bool | None:
+    return call_within(self._seconds, lambda: self._check(answer, other), "reward.checker")

@@ -35,6 +35,7 @@ _STATED_FORMULA = re.compile(
 )
 
 
+@functools.lru_cache(maxsize=1024)  # A vote compares each answer with many others.
 def _parse(text: str) -> list[Any]:
   """Returns math-verify's readings of a bare expression, or of the answer that prose ends on."""
   import math_verify
