@@ -21,6 +21,7 @@ from rl_lm.user_code import resolve
 BUILT_IN: Mapping[str, Mapping[str, str]] = {
   "recipe": {
     "rlvr": "recipes.rlvr:rlvr",
+    "clarity": "recipes.clarity:clarity",
     "train_reward_model": "recipes.rlhf:train_reward_model",
     "rlhf": "recipes.rlhf:rlhf",
     "rlaif": "recipes.rlaif:rlaif",
@@ -32,6 +33,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "labelled_steps": "recipes.stc.labelled:LabelledSteps",
     "worked_sums": "recipes.stc.sums:worked_sums",
     "multiple_choice": "data.row_functions:multiple_choice",
+    "option_sets": "data.option_sets:OptionSets",
     "preference_pair": "data.pairs:preference_pair",
   },
   "rollout.source": {
@@ -51,14 +53,19 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "best_of_n": "rollout.best_of_n:best_of_n",
     "inference": "recipes.stc.inference:Inference",
     "compare_pairs": "rollout.pairs:compare_pairs",
+    "judge_consistency": "recipes.clarity.evaluation:judge_consistency",
     "value_guided": "recipes.ilql:value_guided",
   },
   "eval.figures": {
+    "consistency_rates": "recipes.clarity.evaluation:consistency_rates",
     "critique_f1": "recipes.stc.f1:CritiqueF1",
   },
   "reward.name": {
     "none": "rewards.simple:none",
     "reasoning_gym": "rewards.gym:GymReward",
+    "choice_set": "recipes.clarity.rewards:ChoiceSet",
+    "consistency": "recipes.clarity.rewards:Consistency",
+    "structure": "recipes.clarity.rewards:structure",
     "overlong": "rewards.simple:Overlong",
     "sum_answer": "recipes.stc.sums:sum_answer",
     "random": "recipes.clip_entropy:RandomReward",

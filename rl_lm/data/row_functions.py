@@ -9,7 +9,7 @@ from rl_lm.errors import UserError
 
 RowFunction: TypeAlias = Callable[[dict[str, Any]], Mapping[str, Any] | None]
 
-_KEY_COLUMNS = ("answer_idx", "answer_index", "answerKey", "answer")
+KEY_COLUMNS = ("answer_idx", "answer_index", "answerKey", "answer")
 
 
 def bare_prompt(row: dict[str, Any]) -> dict[str, Any]:
@@ -22,10 +22,10 @@ def bare_prompt(row: dict[str, Any]) -> dict[str, Any]:
 
 def multiple_choice(row: dict[str, Any]) -> dict[str, Any] | None:
   """Letters the `options`, and makes `answer` the right letter. Drops a row with no clear key."""
-  options = _labelled(row.get("options") or row.get("choices"))
-  if not any(name in row for name in _KEY_COLUMNS):
-    raise UserError(f"none of the columns {', '.join(_KEY_COLUMNS)} says which option is right.")
-  meant = [_meant(name, row[name], options) for name in _KEY_COLUMNS if is_scalar(row.get(name))]
+  options = labelled(row.get("options") or row.get("choices"))
+  if not any(name in row for name in KEY_COLUMNS):
+    raise UserError(f"none of the columns {', '.join(KEY_COLUMNS)} says which option is right.")
+  meant = [labels_meant(n, row[n], options) for n in KEY_COLUMNS if is_scalar(row.get(n))]
   # A key that matches no option, such as a synonym of one, contradicts nothing.
   named = [labels for labels in meant if labels]
   # Parquet gives every row the labels of all, and a table pads its shorter rows.
@@ -38,8 +38,11 @@ def multiple_choice(row: dict[str, Any]) -> dict[str, Any] | None:
   return {**row, "options": lettered, "answer": letters[agreed[0]]}
 
 
-def _labelled(options: Any) -> dict[str, Any]:
-  if isinstance(options, list):
+def labelled(options: Any) -> dict[str, Any]:
+  """Returns the options of any usual layout by their labels."""
+  if isinstance(options, list) and options and all(map(_label_and_text, options)):
+    options = dict(filter(None, map(_label_and_text, options)))
+  elif isinstance(options, list):
     options = dict(zip(string.ascii_uppercase + "+", options, strict=False))
   elif isinstance(options, dict) and options.keys() == {"label", "text"}:
     options = dict(zip(options["label"], options["text"], strict=True))
@@ -50,7 +53,14 @@ def _labelled(options: Any) -> dict[str, Any]:
   return options
 
 
-def _meant(column: str, key: Any, options: Mapping[str, Any]) -> list[str]:
+def _label_and_text(option: Any) -> tuple[Any, Any] | None:
+  match option:
+    case {"label": label, "text": text} | {"key": label, "value": text}:
+      return label, text
+  return None
+
+
+def labels_meant(column: str, key: Any, options: Mapping[str, Any]) -> list[str]:
   """Returns the labels of the options that a key may mean."""
   if isinstance(key, float) and key.is_integer():  # pandas, in a column with a blank.
     key = int(key)

@@ -1,4 +1,4 @@
-"""Reads the one letter that answers a multiple-choice question."""
+"""Reads the letter, or the set of letters, that answers a multiple-choice question."""
 
 import re
 
@@ -18,6 +18,8 @@ _ANOTHER = re.compile(
   r"|\b([A-Z])[.:] [A-Z0-9]"  # B. Herpes
   r"|(?<![\w(])\(?([A-Z])\)"  # (B)
 )
+_BRACES = re.compile(r"\{([^{}]*)\}")
+_BETWEEN = re.compile(r"""\b(?:and|[Oo]ptions?)\b|[\s,;.&()'"*\\\uff0c\u3001]""")
 
 
 def read_choice(text: str) -> str | None:
@@ -33,6 +35,19 @@ def read_choice(text: str) -> str | None:
   if boxed and not (earlier and _LEADING.match(last)):
     final = boxed[-1]
   return final if {final} == {final, *boxed, *announced} else None
+
+
+def read_choice_set(text: str) -> frozenset[str] | None:
+  """Returns the capitals in the last pair of braces. `{}` is the empty set, and None no answer."""
+  if not (found := _BRACES.findall(text)):
+    return None
+  letters = _BETWEEN.sub("", found[-1])
+  if letters.casefold() in ("", "none", "\u2205"):
+    return frozenset()
+  if re.fullmatch("[A-Z]+", letters):
+    return frozenset(letters)
+  letter = _only_letter(found[-1])  # As in {B. Herpes}.
+  return frozenset(letter) if letter and letter in found[-1] else None
 
 
 def _only_letter(text: str) -> str | None:

@@ -22,5 +22,8 @@ class Stream(enum.IntEnum):
   JUDGED_PAIRS = 14
   CRITIQUES = 41
   ATTEMPTS = 42
+  RANKING = 51
+  DEALING = 52
+  REFINE_ORDER = 53
   GUIDED = 26
   SELECTION = 27

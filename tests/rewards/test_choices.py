@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from rl_lm.errors import UserError
-from rl_lm.rewards.choices import check_choice
+from rl_lm.rewards.choices import check_choice, read_choice_set
 
 
 @pytest.mark.parametrize(
@@ -43,3 +43,22 @@ def test_no_letter_is_malformed(answer):
 def test_a_gold_that_is_no_letter_is_refused():
   with pytest.raises(UserError, match="multiple_choice"):
     check_choice("C", "Ceftriaxone")
+
+
+@pytest.mark.parametrize(
+  ("text", "letters"),
+  [
+    ("{B} no, <answer>{C, A}</answer>", "AC"),
+    (r"\{A and C\}", "AC"),
+    ("{CA}", "AC"),
+    ("{B. Vitamin C}", "B"),
+    ("{ }", ""),
+    ("{None}", ""),
+    ("{A or C}", None),
+    ("{Aspirin}", None),
+    (r"\frac{a}{b}", None),
+    ("A, C", None),
+  ],
+)
+def test_sets_of_letters(text, letters):
+  assert read_choice_set(text) == (None if letters is None else set(letters))

@@ -1,0 +1,57 @@
+"""Has a model turn a stem and an option into one self-contained statement."""
+
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+
+from rl_lm.config import options_of
+from rl_lm.errors import UserError
+from rl_lm.recipes.clarity.reading import few_shot
+from rl_lm.rewards.judges import Failure, Judge, Reply, judge_section, make_judge, quoted
+
+SECTION = "rewriter"
+_MAX_TOKENS = 512
+_TASK = (
+  "Join the question and the answer into one statement that can be read alone. Keep the facts of "
+  "the question and the very words of the answer, even if it is wrong."
+)
+_EXAMPLES = (
+  ("Which of the following is the capital of Peru?", "Quito", "The capital of Peru is Quito."),
+  (
+    "A boy has a rash. What is the likeliest cause?",
+    "Measles",
+    "In a boy with a rash, the likeliest cause is measles.",
+  ),
+)
+
+
+def rewriter_of(config: ConfigDict) -> Judge | None:
+  """Returns the model of the section `rewriter`, if that is set."""
+  options = options_of(config, SECTION)
+  if options.items() <= judge_section().items():
+    return None
+  if not hasattr(model := make_judge(section=SECTION, **options), "generate"):
+    raise UserError(f"The model of {SECTION}.factory needs a method `generate`.")
+  return model
+
+
+def rewrite(model: Judge, pairs: Sequence[tuple[str, str]]) -> list[str | None]:
+  """Returns a statement for each stem and option, or None. The model is not told which are true."""
+  examples = [(quoted({"question": q, "answer": a}), reply) for q, a, reply in _EXAMPLES]
+  prompts = [few_shot(_TASK, examples, quoted({"question": q, "answer": a})) for q, a in pairs]
+  replies = model.generate(prompts, max_new_tokens=_MAX_TOKENS, stop=("\n\n",))
+  causes = [reply.cause for reply in replies if isinstance(reply, Failure)]
+  if 2 * len(causes) > len(replies):
+    raise UserError(
+      f"The rewriter failed on {len(causes)} of {len(replies)} statements: {causes[0]}\nCheck the "
+      f"section `{SECTION}`. The same command then goes on."
+    )
+  return [_usable(reply, option) for reply, (_, option) in zip(replies, pairs, strict=True)]
+
+
+def _usable(reply: Reply | Failure, option: str) -> str | None:
+  """A model that has dropped the option may have put the right one in its place."""
+  if isinstance(reply, Failure) or reply.truncated:
+    return None
+  text, words = " ".join(reply.text.split()), " ".join(option.rstrip(". ").casefold().split())
+  return text if words in text.casefold() else None
