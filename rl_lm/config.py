@@ -41,6 +41,7 @@ def default_config() -> ConfigDict:
         "train": "",
         "eval": "",
         "validation": "",
+        "columns": "",
         "prompt_field": "",
         "answer_field": "",
         "row_function": "",

@@ -16,10 +16,12 @@ _PARTS = ("checkpoints/model_card", "checkpoints/supervised", "supervised")
 
 def describe_warm_start(config: ConfigDict) -> str:
   """Returns the same text for configs whose supervised stages are the same."""
+  row_options = f"{config.data.row_function.rpartition(':')[2]}."
   values = {
     key: value
     for key, value in flatten(config)
-    if key.startswith((*WARM_START, "data.")) and key not in ("data.eval", "data.validation")
+    if key.startswith((*WARM_START, "data.", row_options))
+    and key not in ("data.eval", "data.validation")
   }
   return json.dumps(values, sort_keys=True)
 

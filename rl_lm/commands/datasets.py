@@ -38,8 +38,36 @@ def read_source(
     reward: What will grade the responses, if anything. It decides which answers are of use.
     answer_field: For demonstrations, their column, or "" for the usual one.
   """
+  function = names.seam(config, "data.row_function", config.data.row_function)
+  if hasattr(function, "fit"):
+    function.fit(_rows_to_fit(config, function))
+  return _read(config, source, split, function, reward, answer_field)
+
+
+def _rows_to_fit(config: ConfigDict, function: RowFunction) -> Examples:
+  """Returns what the function makes of `data.train` before it is fitted."""
+  if not config.data.train:
+    raise UserError(
+      f"data.row_function={config.data.row_function} is fitted to the training rows, also for an "
+      "evaluation. Set data.train."
+    )
+  verbosity = logging.get_verbosity()
+  logging.set_verbosity(logging.ERROR)  # Training warns of these rows once, which is enough.
+  try:
+    return _read(config, config.data.train, "train", function)
+  finally:
+    logging.set_verbosity(verbosity)
+
+
+def _read(
+  config: ConfigDict,
+  source: str,
+  split: str,
+  function: RowFunction | None,
+  reward: WeightedReward | None = None,
+  answer_field: str | None = None,
+) -> Examples:
   data = config.data
-  function = names.seam(config, "data.row_function", data.row_function)
   if source.startswith("task:"):
     if answer_field and not function:
       raise UserError(f"{source} has only its answers to learn. Unset supervised.target_field.")
@@ -50,14 +78,16 @@ def read_source(
       _check_gym(source, examples, reward, answer_field is not None)
     return Examples(_rewritten(examples, function, answer_field) if function else examples)
   graded = bool(reward and reward.needs_answer)
+  writes = getattr(function, "writes_prompt", False)
   return read_examples(
     source,
-    prompt_field=data.prompt_field,
-    answer_field=answer_field or data.answer_field,
+    prompt_field="prompt" if writes else data.prompt_field,
+    answer_field=answer_field or ("answer" if writes else data.answer_field),
     require_answer=graded or answer_field is not None,
     is_readable=reward.is_readable if reward and not answer_field else bool,
     row_function=function,
     row_filter=data.filter,
+    columns=names.listed(data.columns),
   )
 
 

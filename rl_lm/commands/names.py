@@ -35,6 +35,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "multiple_choice": "data.row_functions:multiple_choice",
     "option_sets": "data.option_sets:OptionSets",
     "preference_pair": "data.pairs:preference_pair",
+    "table": "data.tabular:Table",
   },
   "rollout.source": {
     "uniform": "rollout.sources:UniformSource",
@@ -48,8 +49,10 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "logged": "rollout.logged:logged",
     "ttrl": "recipes.evol_rl:Ttrl",
     "evol_rl": "recipes.evol_rl:EvolRl",
+    "column_orders": "recipes.prpo:ColumnOrders",
   },
   "eval.collector": {
+    "unseen_orders": "recipes.prpo:unseen_orders",
     "best_of_n": "rollout.best_of_n:best_of_n",
     "inference": "recipes.stc.inference:Inference",
     "compare_pairs": "rollout.pairs:compare_pairs",
@@ -59,6 +62,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
   "eval.figures": {
     "consistency_rates": "recipes.clarity.evaluation:consistency_rates",
     "critique_f1": "recipes.stc.f1:CritiqueF1",
+    "table_figures": "recipes.prpo.grading:TableFigures",
   },
   "reward.name": {
     "none": "rewards.simple:none",
@@ -69,6 +73,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "overlong": "rewards.simple:Overlong",
     "sum_answer": "recipes.stc.sums:sum_answer",
     "random": "recipes.clip_entropy:RandomReward",
+    "table_answer": "recipes.prpo.grading:TableAnswer",
     "judge": "rewards.judged:JudgeReward",
     "reward_model": "rewards.reward_model:RewardModel",
   },
@@ -76,6 +81,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "grpo": "objectives.advantages:grpo_advantage",
     "dr_grpo": "objectives.advantages:dr_grpo_advantage",
     "rloo": "objectives.advantages:rloo_advantage",
+    "prpo": "recipes.prpo:TwoLevelAdvantage",
     "gae": "objectives.token_advantages:Gae",
     "reinforce_pp": "objectives.token_advantages:ReinforcePlusPlus",
     "token_rewards": "objectives.token_advantages:TokenRewards",

@@ -90,11 +90,12 @@ def _find_first_row(source: str, count: int, usual: str) -> tuple[int, dict[str,
   for line, whole in enumerate(read_lines(source, warn=False), 1):
     if not (text := whole[: csv.field_size_limit()].strip(" \n")):
       continue
-    for separator in f"{usual}{_SEPARATORS} ":
+    is_comment = text.startswith("|")  # In the C4.5 files of the UCI repository.
+    for separator in "|" if is_comment else f"{usual}{_SEPARATORS} ":
       if len(next(csv.reader([text], delimiter=separator, skipinitialspace=True))) == count:
         spaced = separator == " " or f"{separator} " in text
         return line, {"delimiter": separator, "skipinitialspace": spaced}
-    if not text.startswith("|"):  # A comment, in the C4.5 files of the UCI repository.
+    if not is_comment:
       break
   return line, {"delimiter": usual, "skipinitialspace": False}
 

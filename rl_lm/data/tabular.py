@@ -6,7 +6,7 @@ import decimal
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from absl import logging
@@ -46,6 +46,11 @@ class TableRow(NamedTuple):
   def prompt(self) -> str:
     return "".join(self.clauses) + self.question
 
+  def fields(self) -> dict[str, Any]:
+    """Returns the example's columns. With `prompt_parts`, it must fit in any order."""
+    parts = [*self.clauses, self.question]
+    return {"prompt": self.prompt, "prompt_parts": parts, _KEY: self._asdict()}
+
 
 def table_row(example: Example) -> TableRow:
   """Returns what the row function `table` left in the example."""
@@ -58,22 +63,8 @@ def reordered(example: Example, order: Sequence[int], **fields: Any) -> Example:
   """Returns the example with its clauses in this order, and with more fields."""
   row = table_row(example)
   row = row._replace(clauses=[row.clauses[place] for place in order])
-  fields = {**example.fields, **fields, "prompt": row.prompt, _KEY: row._asdict()}
+  fields = {**example.fields, **fields, **row.fields()}
   return dataclasses.replace(example, prompt=row.prompt, fields=fields)
-
-
-def length_apart(
-  example: Example, encode: Callable[[Example], Sized], encode_text: Callable[[str], Sized]
-) -> int:
-  """Returns the tokens of a table's prompt if none spans two clauses, or 0 for any other prompt.
-
-  That is the same in every order, whereas the tokens that an order saves at its joins are not.
-  """
-  if not isinstance(kept := example.fields.get(_KEY), Mapping) or "clauses" not in kept:
-    return 0
-  row = table_row(example)
-  bare = encode(dataclasses.replace(example, prompt=row.question))
-  return len(bare) + sum(len(encode_text(clause)) for clause in row.clauses)
 
 
 def number(text: str) -> float | None:
@@ -140,7 +131,7 @@ class Table:
       for name in self._features
     ]
     kept = TableRow(clauses, self._question, self._labels, self._span)
-    return {**row, "prompt": kept.prompt, "answer": self._answer(row), _KEY: kept._asdict()}
+    return {**row, **kept.fields(), "answer": self._answer(row)}
 
   def fit(self, examples: Iterable[Example]) -> None:
     """Takes the features, and the labels or the range, from the training rows."""

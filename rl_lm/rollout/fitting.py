@@ -1,5 +1,6 @@
 """Drops and counts the prompts and pairs that are too long. Cutting would break a template."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -174,7 +175,15 @@ def _size(example: Example) -> int:
 def _length(example: Example, encode: PromptEncoder, limit: int) -> int:
   """Returns the count of tokens, or a bound below it if the prompt is far too long to tokenize."""
   at_least = _size(example) // _LONGEST_TOKEN_BYTES
-  return at_least if at_least > max(limit, 256) else len(encode(example))
+  if at_least > max(limit, 256):
+    return at_least
+  length = len(encode(example))
+  match example.fields.get("prompt_parts"):
+    # They may be put in another order, which would lose any tokens that this one saves at joins.
+    case [*parts, str(last)] if all(isinstance(part, str) for part in parts):
+      apart = sum(len(encode.tokenizer.encode(part)) for part in parts)
+      return max(length, apart + len(encode(dataclasses.replace(example, prompt=last))))
+  return length
 
 
 def _none_fit(which: str, shortest: int, limit: int) -> UserError:

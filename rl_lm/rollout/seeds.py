@@ -27,3 +27,4 @@ class Stream(enum.IntEnum):
   REFINE_ORDER = 53
   GUIDED = 26
   SELECTION = 27
+  COLUMN_ORDERS = 70
