@@ -75,3 +75,12 @@ def group_advantage(estimator: Callable[[np.ndarray], np.ndarray]) -> Advantage:
 
 grpo_advantage, dr_grpo_advantage, rloo_advantage = map(group_advantage, (grpo, dr_grpo, rloo))
 ADVANTAGES = {"grpo": grpo_advantage, "dr_grpo": dr_grpo_advantage, "rloo": rloo_advantage}
+
+
+def clipped_grpo(*, limit: float = 2.0) -> Advantage:
+  """Returns GRPO's advantage clipped to +-`limit`, so that a lone outlier cannot rule its group."""
+  if not limit > 0:
+    raise ValueError(f"clipped_grpo.limit must be above 0, or inf for no clip, but is {limit}.")
+  advantage = group_advantage(lambda rewards: np.clip(grpo(rewards), -limit, limit))
+  vars(advantage).update(baseline=True)
+  return advantage

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from ml_collections import ConfigDict
 
 from rl_lm.objectives.ratios import MAX_LOG_RATIO, token_ratio
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seams import Collector, Handle
 from rl_lm.rollout.seeds import Stream
-from rl_lm.sampling import Request
+from rl_lm.rollout.wrappers import as_if_sampled, flagged
 from rl_lm.training.state import copy_of
 from rl_lm.types import Batch, Episode, Example, Group
 
@@ -55,7 +54,7 @@ class Anchors:
     )
     self._keep_all_wrong = keep_all_wrong
     self._correct_at = config.eval.correct_at if config else 1.0
-    self._apart = bool(config and config.mesh.sampler.devices and config.rollout.max_staleness)
+    self._config = config
 
   def __call__(self, examples: Sequence[Example], run: Handle) -> list[Group]:
     groups = [list(group) for group in self._own(examples, run)]
@@ -64,10 +63,8 @@ class Anchors:
     candidates = dict(zip(asked, drawn, strict=True))
     firsts = {place: next(filter(self._is_right, c), None) for place, c in candidates.items()}
     found = {place: first for place, first in firsts.items() if first}
-    logprobs = self._policy_logprobs(list(found.values()), run) if found else []
-    for (place, anchor), logprob in zip(found.items(), logprobs, strict=True):
-      # A stale batch reads pi_old from this column, and there it must not be the reference's.
-      anchor = anchor.with_columns(sampler_logprob=logprob)
+    anchors = as_if_sampled(list(found.values()), run, self._own.sampling, self._config)
+    for place, anchor in zip(found, anchors, strict=True):
       groups[place].append(dataclasses.replace(anchor, off_policy=True))
 
     for place, group in enumerate(groups):
@@ -77,7 +74,7 @@ class Anchors:
         **({"anchors/found": float(place in found)} if place in candidates else {}),
       }
       group[0] = group[0].with_metrics(metrics)
-    return [[_flagged(episode) for episode in group] for group in groups]
+    return [[flagged(episode) for episode in group] for group in groups]
 
   def keeps(self, group: Group) -> bool:
     """Tells `dynamic_sampling` whether the group has an anchor."""
@@ -89,22 +86,6 @@ class Anchors:
   def _wants_anchor(self, group: Group) -> bool:
     grades = {self._is_right(episode) for episode in group if episode.score.total is not None}
     return False in grades and (True in grades or self._keep_all_wrong)
-
-  def _policy_logprobs(self, anchors: Sequence[Episode], run: Handle) -> list[np.ndarray]:
-    if not self._apart:
-      return run.logprobs(anchors)
-    # Only the sampler has this version's weights, so it reads the tokens one by one. Every text
-    # holds the empty stop string, which ends the row just after them.
-    sampling = dataclasses.replace(self._own.sampling, stop_strings=("",), keep_hidden=False)
-    requests = [Request(e.context, e.seed, forced=tuple(e.tokens.tolist())) for e in anchors]
-    read = zip(anchors, run.generate(requests, sampling), strict=True)
-    return [done.logprobs[: len(anchor.tokens)] for anchor, done in read]
-
-
-def _flagged(episode: Episode) -> Episode:
-  """Adds the column by which trust regions and sampler corrections pass over an anchor."""
-  flags = np.full(len(episode.tokens), episode.off_policy, np.float32)
-  return episode.with_columns(off_policy=flags)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

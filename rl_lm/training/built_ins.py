@@ -7,6 +7,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from rl_lm.rollout.seams import Annotator, Handle
+from rl_lm.rollout.wrappers import flagged
 from rl_lm.types import Advantage, Episode, Objective, needs_reference
 
 
@@ -50,7 +51,7 @@ def sampler_as_old(episodes: Sequence[Episode], run: Handle) -> dict[str, list[n
 
 def off_policy_flags(episodes: Sequence[Episode], run: Handle) -> dict[str, list[np.ndarray]]:
   """Marks the episodes that something other than the policy wrote on purpose."""
-  return {"off_policy": [np.full(len(e.tokens), e.off_policy, np.float32) for e in episodes]}
+  return {"off_policy": [flagged(episode).columns["off_policy"] for episode in episodes]}
 
 
 def reference_logprobs(episodes: Sequence[Episode], run: Handle) -> dict[str, list[np.ndarray]]:

@@ -13,6 +13,7 @@ from rl_lm import hosts
 from rl_lm.optim import iso_metrics
 from rl_lm.rollout.seams import Annotator
 from rl_lm.rollout.seeds import Stream
+from rl_lm.rollout.wrappers import is_aside
 from rl_lm.training.failures import RewardFailures
 from rl_lm.training.learner import Learner
 from rl_lm.training.method import Method
@@ -38,8 +39,8 @@ def train_rl(run: Run, stage: Stage, method: Method, config: ConfigDict) -> None
         check_rewards(sampled, step)
         method.source.observe(sampled)
         sample_seconds = time.perf_counter() - started
-        aside = [group for group in sampled if _is_aside(group)]
-        if groups := [group for group in sampled if not _is_aside(group)]:
+        aside = [group for group in sampled if is_aside(group)]
+        if groups := [group for group in sampled if not is_aside(group)]:
           for annotator in method.annotators:
             groups = _annotated(groups, annotator, run)
           groups = _with_advantages(groups, method.advantage)
@@ -58,10 +59,6 @@ def train_rl(run: Run, stage: Stage, method: Method, config: ConfigDict) -> None
       for hook in method.hooks:
         metrics |= hook(run, metrics) or {}
       stage.log(metrics, sample_records(groups + aside, config.log.groups))
-
-
-def _is_aside(group: Group) -> bool:
-  return any(episode.set_aside for episode in group)
 
 
 def _with_advantages(groups: Sequence[Group], advantage: Advantage) -> list[Group]:

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from rl_lm import objectives
 from rl_lm.objectives import ADVANTAGES, dr_grpo, grpo, rloo
+from rl_lm.objectives.advantages import clipped_grpo
 from rl_lm.types import Episode, Example, Score
 
 
@@ -113,3 +114,13 @@ def push_to_answer(estimator, penalty):
 def test_the_success_rate_at_which_answering_starts_to_pay(estimator, penalty, break_even):
   push = push_to_answer(estimator, penalty)
   assert push(break_even - 5e-4, 0.5) < 0 < push(break_even + 5e-4, 0.5)
+
+
+def test_clipped_grpo_bounds_a_lone_outlier_and_leaves_the_rest():
+  # One 1 among fifteen 0s has the mean 1/16 and the deviation 1/4.
+  for limit, top in ((2.0, 2.0), (math.inf, 3.75)):
+    for sign in (1, -1):
+      (found,) = clipped_grpo(limit=limit)([group([sign] + [0] * 15)])
+      assert_allclose([sign * x[0] for x in found], [top] + [-0.25] * 15, atol=1e-4)
+  with pytest.raises(ValueError, match="limit must be above 0"):
+    clipped_grpo(limit=0.0)

@@ -9,7 +9,13 @@ from rl_lm.config import changed
 from rl_lm.errors import UserError
 from rl_lm.evaluation.statistics import _outcomes
 from rl_lm.rollout.sources import UniformSource
-from rl_lm.rollout.wrappers import dynamic_sampling, is_mixed, resample_flat
+from rl_lm.rollout.wrappers import (
+  collector_metrics,
+  difficulty_filter,
+  dynamic_sampling,
+  is_mixed,
+  resample_flat,
+)
 from rl_lm.types import Outcome, Score
 from tests.commands.conftest import read_lines, small_config
 from tests.helpers import episode, tiny_run
@@ -118,3 +124,16 @@ def test_a_collectors_own_choice_of_groups_passes_through_resample_flat():
   choosy.keeps = lambda group: group[0].score.total == 2
   groups = dynamic_sampling(resample_flat(choosy), rounds=1)([(1, 0), (2, 0)], None)
   assert rewards(groups) == [(2, 0)]
+
+
+def test_the_difficulty_filter_keeps_a_closed_window_and_can_be_refilled():
+  batch = [(0, 0.02), (0, 0.01), (0.85, 0.95), (0.9, 1), (0.5, 0.5), (None, None)]
+  groups = difficulty_filter(collect)(batch, None)
+  assert rewards(groups) == [(0, 0.02), (0.85, 0.95)] and len(groups) == 6
+  assert collector_metrics(e for group in groups for e in group) == pytest.approx(
+    {"difficulty/keep_rate": 1 / 3, "difficulty/too_hard": 1 / 5, "difficulty/too_easy": 1 / 5}
+  )
+  refilled = dynamic_sampling(difficulty_filter(collect))(batch[2:4], handle([(0, 0), (0, 1)]))
+  assert rewards(refilled) == [(0.85, 0.95), (0, 1)]
+  with pytest.raises(ValueError, match="must not be above"):
+    difficulty_filter(collect, low=0.5, high=0.4)
