@@ -24,6 +24,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "clarity": "recipes.clarity:clarity",
     "train_reward_model": "recipes.rlhf:train_reward_model",
     "rlhf": "recipes.rlhf:rlhf",
+    "taosr_agrl": "recipes.taosr_agrl:taosr_agrl",
     "rlaif": "recipes.rlaif:rlaif",
     "outer_prefix": "recipes.outer_prefix:outer_prefix",
     "stc": "recipes.stc:stc",
@@ -32,6 +33,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "bare_prompt": "data.row_functions:bare_prompt",
     "labelled_steps": "recipes.stc.labelled:LabelledSteps",
     "worked_sums": "recipes.stc.sums:worked_sums",
+    "graded_rows": "recipes.taosr_agrl.rows:GradedRows",
     "multiple_choice": "data.row_functions:multiple_choice",
     "option_sets": "data.option_sets:OptionSets",
     "preference_pair": "data.pairs:preference_pair",
@@ -43,6 +45,8 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
   "rollout.collector": {
     "resample_flat": "rollout.wrappers:resample_flat",
     "dynamic_sampling": "rollout.wrappers:dynamic_sampling",
+    "difficulty_filter": "rollout.wrappers:difficulty_filter",
+    "guided_replay": "recipes.taosr_agrl.replay:GuidedReplay",
     "anchors": "recipes.armor:Anchors",
     "outside_critiques": "recipes.stc.rewards:outside_critiques",
     "pairs": "rollout.pairs:pairs",
@@ -63,6 +67,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "consistency_rates": "recipes.clarity.evaluation:consistency_rates",
     "critique_f1": "recipes.stc.f1:CritiqueF1",
     "table_figures": "recipes.prpo.grading:TableFigures",
+    "rule_figures": "recipes.taosr_agrl.reward:RuleFigures",
   },
   "reward.name": {
     "none": "rewards.simple:none",
@@ -72,6 +77,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "structure": "recipes.clarity.rewards:structure",
     "overlong": "rewards.simple:Overlong",
     "sum_answer": "recipes.stc.sums:sum_answer",
+    "rule_reward": "recipes.taosr_agrl.reward:RuleReward",
     "random": "recipes.clip_entropy:RandomReward",
     "table_answer": "recipes.prpo.grading:TableAnswer",
     "judge": "rewards.judged:JudgeReward",
@@ -79,6 +85,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
   },
   "advantage.name": {
     "grpo": "objectives.advantages:grpo_advantage",
+    "clipped_grpo": "objectives.advantages:clipped_grpo",
     "dr_grpo": "objectives.advantages:dr_grpo_advantage",
     "rloo": "objectives.advantages:rloo_advantage",
     "prpo": "recipes.prpo:TwoLevelAdvantage",

@@ -1,0 +1,115 @@
+"""Offline selection: drops prompts that are always or never solved, and balances the classes."""
+
+import collections
+import dataclasses
+import hashlib
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from absl import logging
+
+from rl_lm import hosts
+from rl_lm.checkpoints import files
+from rl_lm.errors import UserError
+from rl_lm.rollout.collector import GroupCollector
+from rl_lm.rollout.seeds import Stream
+from rl_lm.training.failures import describe_failures, mostly_failed
+from rl_lm.training.job import Job
+from rl_lm.training.progress import progress_bar
+from rl_lm.types import Example, Group
+
+PART_SIZE = 256
+_FOLDER, _RESULT = "selection", "selection/kept.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+  """Has the options of the recipe `taosr_agrl`, which describes them."""
+
+  samples: int
+  keep_unsolved: bool
+  balance: float
+
+  def __post_init__(self) -> None:
+    if self.samples < 0 or self.samples == 1:
+      raise UserError(f"taosr_agrl.offline_samples is {self.samples}, but must be 0, or from 2 up.")
+    if self.balance and not 1 <= self.balance < math.inf:
+      raise UserError(f"taosr_agrl.balance is {self.balance}, but must be 0, or from 1 up.")
+
+  def make(self, job: Job, examples: Sequence[Example]) -> None:
+    """Chooses among the examples, and saves the choice. The run must hold the starting policy."""
+    kinds = self._kinds(job, examples) if self.samples else ["not sampled"] * len(examples)
+    unwanted = {"always solved"} | (set() if self.keep_unsolved else {"never solved"})
+    classes: dict[str, list[int]] = {}
+    for place, (example, kind) in enumerate(zip(examples, kinds, strict=True)):
+      classes.setdefault(str(example.answer), []).extend([place] * (kind not in unwanted))
+    kept = balanced(classes, self.balance, job.run.seed)
+    places = sorted(place for own in kept.values() for place in own)
+    counts = dict(sorted(collections.Counter(kinds).items()))
+    sizes = {grade: {"filtered": len(classes[grade]), "kept": len(kept[grade])} for grade in kept}
+    text = (
+      f"Selection kept {len(places)} of {len(examples)} prompts "
+      f"({', '.join(f'{count} {kind}' for kind, count in counts.items())}). By grade: "
+      + ", ".join(f"{grade}: {len(own)} of {len(classes[grade])}" for grade, own in kept.items())
+    )
+    advice = "set taosr_agrl.keep_unsolved=true, or set taosr_agrl.offline_samples=0"
+    if not places:
+      raise UserError(f"{text}. Lengthen the warm start (supervised.steps), {advice}.")
+    files.write_json(
+      job.workdir.path / _RESULT, {"prompts": counts, "grades": sizes, "places": places}
+    )
+    if hosts.is_first():
+      print(f"{text}.")
+      if len(places) < job.config.rollout.prompts_per_step or not all(kept.values()):
+        logging.warning(
+          "Selection left a grade with no prompt, or fewer prompts than a step takes. To keep "
+          "more, raise taosr_agrl.balance, %s.",
+          advice,
+        )
+
+  def _kinds(self, job: Job, examples: Sequence[Example]) -> list[str]:
+    """Saves them part by part, so that a stopped run goes on where it was."""
+    seams = job.method.collector, *job.method.stateful
+    own = next(seam for seam in seams if isinstance(seam, GroupCollector))
+    sampling = dataclasses.replace(own.sampling, keep_hidden=False)
+    collect = dataclasses.replace(
+      own, sampling=sampling, group_size=self.samples, stream=Stream.SELECTION
+    )
+    # All but the warm start may still change, and then the saved parts do not apply.
+    settings = job.config.to_dict() | {"taosr_agrl": self.samples}
+    kinds: list[str] = []
+    with progress_bar("selection", len(examples)) as bar:
+      for number, start in enumerate(range(0, len(examples), PART_SIZE)):
+        hosts.check_stop()
+        part = examples[start : start + PART_SIZE]
+        key = hashlib.sha256(ascii((settings, part)).encode()).hexdigest()[:16]
+        if not files.exists(path := job.workdir.path / _FOLDER / f"part-{number}-{key}.json"):
+          if mostly_failed(groups := collect(part, job.run.at_step(number))):
+            raise UserError(f"In the offline filter, {describe_failures(groups)}")
+          found = [_kind(group, job.config.eval.correct_at) for group in groups]
+          files.write_json(path, {"ids": [example.id for example in part], "kinds": found})
+        kinds += files.read_json(path)["kinds"]
+        bar.update(len(part))
+    return kinds
+
+
+def selected(job: Job) -> list[int]:
+  """Returns the places of the examples that `Selection.make` chose."""
+  if not files.exists(path := job.workdir.path / _RESULT):
+    raise UserError(f"{path} is gone, and lists the run's prompts. Restore it, or start anew.")
+  return files.read_json(path)["places"]
+
+
+def balanced(classes: dict[str, list[int]], ratio: float, seed: int) -> dict[str, list[int]]:
+  """Undersamples each class to `ratio` times the rarest that has any member. At 0 all stay."""
+  rarest = min(filter(None, map(len, classes.values())), default=0)
+  most, random = int(ratio * rarest) or None, np.random.default_rng((seed, Stream.SELECTION))
+  return {name: random.permutation(classes[name])[:most].tolist() for name in sorted(classes)}
+
+
+def _kind(group: Group, correct_at: float) -> str:
+  grades = {e.score.is_correct(correct_at) for e in group if e.score.total is not None}
+  if len(grades) != 1:
+    return "mixed" if grades else "not scored"
+  return "always solved" if True in grades else "never solved"
