@@ -34,7 +34,7 @@ _LEFTOVERS = (
 )
 _OUR_NAMES = re.compile(
   r"(hf|checkpoints|config\.json|eval\.json|metrics\.jsonl|samples\.jsonl)(\.partial)?"
-  r"|judge_labels"
+  r"|judge_labels|self_feedback"
 )
 
 

@@ -46,8 +46,8 @@ def rlaif(
   if columns and not len(set(columns)) == len(columns) == 2:
     raise UserError(f"rlaif.responses is {responses!r}. Name two columns, as response1,response2.")
   tested = [e for examples, _ in job.test.sets.values() for e in examples] if job.test else []
-  train = _draw(job.examples, pairs, job.config.seed, again=not columns)
-  held_out = _draw(tested, held_out_pairs, job.config.seed, again=False)
+  train = draw(job.examples, pairs, job.config.seed, again=not columns)
+  held_out = draw(tested, held_out_pairs, job.config.seed, again=False)
   labeller = Labeller(job, functools.partial(_judge, job), columns)
   train, held_out = labeller.fitting(train), labeller.fitting(held_out)
   labeller.check_ready({"train": train, "held_out": held_out})
@@ -68,8 +68,8 @@ def _judge(job: Job) -> JudgeReward:
   return shared or JudgeReward(**options_of(job.config, "judge"))
 
 
-def _draw(examples: Sequence[Example], count: int, seed: int, again: bool) -> list[Example]:
-  """A larger count keeps the draws of a smaller one, and so their labels."""
+def draw(examples: Sequence[Example], count: int, seed: int, again: bool) -> list[Example]:
+  """Picks prompts to label. A larger count keeps the draws of a smaller one, and their labels."""
   order = np.random.default_rng((seed, Stream.JUDGED_PAIRS)).permutation(len(examples))
   return [
     examples[place] for place in (np.resize(order, count) if again else order[:count]).tolist()

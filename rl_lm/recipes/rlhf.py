@@ -62,6 +62,7 @@ def rlhf_from(
   reward_steps: int = 100,
   pairs_per_step: int = 32,
   reward_learning_rate: float = 1e-5,
+  load: Callable[[], object] | None = None,
 ) -> dict[str, Any]:
   """Runs the supervised stage, fits a reward model from its result, and runs RL against that.
 
@@ -75,6 +76,8 @@ def rlhf_from(
     reward_steps: The reward model's updates.
     pairs_per_step: In each of them.
     reward_learning_rate: Of its layers. The head's is `bradley_terry.learning_rate`.
+    load: For a recipe whose collector reads the reward model, and not `reward.name`: called before
+      RL, once that model is exported.
   """
   if min(reward_steps, pairs_per_step) < 1 or not 0 <= reward_learning_rate < float("inf"):
     raise UserError(
@@ -83,14 +86,15 @@ def rlhf_from(
     )
   config = _reward_config(job.config, reward_steps, pairs_per_step, reward_learning_rate)
   job.method_for(config, [])  # A bad option shows now, and not after the supervised stage.
-  rewards, folder = _own_rewards(job), job.workdir.path / STAGE
+  loaders = [load] if load else [reward.load for reward in _own_rewards(job)]
+  folder = job.workdir.path / STAGE
   rl, finished = job.stage("rl", job.config.rl.steps), is_exported(folder / "hf")
   if not (finished and rl.started):
     warm_start(job)
   if not finished:
     _fit_reward_model(job, config, pairs(), held_out() if held_out else [])
-  for reward in rewards:
-    reward.load()
+  for loader in loaders:
+    loader()
   if not rl.started:
     job.evaluate_before()
   train_rl(job.run, rl, job.method, job.config)

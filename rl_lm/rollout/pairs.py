@@ -20,6 +20,8 @@ from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seams import Collector, Handle
 from rl_lm.types import Episode, Example, Group, Outcome, Score
 
+# A recipe that sampled a pair puts the chosen and the rejected token ids in this field.
+SAMPLED_IDS = "rl_lm/sampled_ids"
 # To read all of a large set would tokenize its prompts.
 _CHECKED_AT_START = 1000
 _OUTCOME_BY_SIGN = {1: Outcome.CORRECT, 0: Outcome.ABSTAIN, -1: Outcome.WRONG}
@@ -105,9 +107,10 @@ def _group(example: Example, encode: PromptEncoder, config: ConfigDict, run: Han
     texts = [(example, chosen), (example, rejected)]
     episodes = scored_texts(texts, encode.tokenizer, encode.chat, encode.tokenizer.pad_id)
   else:
+    both = chosen, rejected
+    ids = example.fields.get(SAMPLED_IDS) or [encode.response(example, text) for text in both]
     episodes = [
-      Episode.given(example, encode(example), encode.response(example, text), text)
-      for text in (chosen, rejected)
+      Episode.given(example, encode(example), *own) for own in zip(ids, both, strict=True)
     ]
   return [
     dataclasses.replace(episode, version=run.version, score=Score(total))

@@ -48,6 +48,8 @@ class SamplingParams:
     processors: Applied in order, before the temperature. Equal ones are traced once.
     keep_hidden: Whether to return the final hidden states, which rebuild the distributions.
     guide: Changes the logits before the processors do.
+    keep_top: How many of the likeliest tokens to return for each position, with their
+      probabilities before the temperature, top-k and top-p.
   """
 
   max_new_tokens: int
@@ -59,6 +61,7 @@ class SamplingParams:
   processors: tuple[LogitProcessor, ...] = ()
   keep_hidden: bool = False
   guide: Guide | None = None
+  keep_top: int = 0
 
   @property
   def follows_policy(self) -> bool:
@@ -95,6 +98,18 @@ def sampling_logprobs(logits: jax.Array, params: SamplingParams) -> jax.Array:
     probs = jax.nn.softmax(logits)
     logits = jnp.where(_likeliest(probs, probs, params.top_p), logits, -jnp.inf)
   return jax.nn.log_softmax(logits)
+
+
+def top_tokens(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+  """Returns the likeliest tokens in order, and their probabilities, each of shape [R, count]."""
+
+  def take(left: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    token = jnp.argmax(left, axis=-1)
+    rest = jnp.where(jnp.arange(left.shape[-1]) == token[:, None], -jnp.inf, left)
+    return by_vocabulary(rest), (token, left.max(-1))
+
+  _, (tokens, peaks) = jax.lax.scan(take, logits, length=count)  # `top_k` would gather them.
+  return tokens.T, jnp.exp(peaks - jax.nn.logsumexp(logits, axis=-1)).T
 
 
 def _top_k(logits: jax.Array, k: int) -> jax.Array:

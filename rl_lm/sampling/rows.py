@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +48,8 @@ class Completion:
     entropies: Of that distribution, shape [T].
     hidden: The final hidden state behind each token if asked for, shape [T, width].
     truncated: Whether the token limit ended it.
+    top_tokens: The likeliest tokens at each position if asked for, shape [T, keep_top].
+    top_probs: Their probabilities at temperature 1, likewise.
   """
 
   tokens: np.ndarray
@@ -56,6 +59,8 @@ class Completion:
   entropies: np.ndarray
   hidden: np.ndarray | None
   truncated: bool
+  top_tokens: np.ndarray | None = None
+  top_probs: np.ndarray | None = None
 
 
 class Row:
@@ -103,15 +108,19 @@ class Row:
 
   def completion(self) -> Completion:
     """Returns what the row has written."""
-    tokens, logprobs, entropies, hidden = zip(*self._kept, strict=True)
+    parts = zip(*self._kept, strict=True)
+    joined: list[Any] = [None if x[0] is None else np.concatenate(x) for x in parts]
+    tokens, logprobs, entropies, hidden, top_tokens, top_probs = joined
     return Completion(
-      tokens=np.concatenate(tokens),
+      tokens=tokens,
       chosen=self._forced[: len(self.tokens)] == NO_ID,
       turns=self._turns[: len(self.tokens)],
-      logprobs=np.concatenate(logprobs),
-      entropies=np.concatenate(entropies),
-      hidden=np.concatenate(hidden) if self._sampling.keep_hidden else None,
+      logprobs=logprobs,
+      entropies=entropies,
+      hidden=hidden,
       truncated=self._truncated,
+      top_tokens=top_tokens,
+      top_probs=top_probs,
     )
 
   def _ends_turn(self, decode: Callable[[Sequence[int]], str]) -> bool:

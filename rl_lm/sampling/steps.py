@@ -14,7 +14,14 @@ from rl_lm import mesh as meshes
 from rl_lm.model.attention import MASKED, Attention
 from rl_lm.model.decoder import Attend, Decoder, Layer
 from rl_lm.model.products import contract, project_few
-from rl_lm.sampling.logits import SamplingParams, by_vocabulary, draw, pick, sampling_logprobs
+from rl_lm.sampling.logits import (
+  SamplingParams,
+  by_vocabulary,
+  draw,
+  pick,
+  sampling_logprobs,
+  top_tokens,
+)
 from rl_lm.types import NO_ID, Array, Layout, PyTree
 
 
@@ -63,6 +70,8 @@ class Drawn(NamedTuple):
   logprob: jax.Array
   entropy: jax.Array
   hidden: jax.Array | None
+  top_tokens: jax.Array | None = None
+  top_probs: jax.Array | None = None
 
 
 def prefill(
@@ -128,6 +137,7 @@ def decode(
       pick(logprobs, token),
       -jnp.sum(probs * jnp.where(probs > 0, logprobs, 0), axis=-1),
       hidden[:, 0] if sampling.keep_hidden else None,
+      *(top_tokens(logits, sampling.keep_top) if sampling.keep_top else ()),
     )
     length = rows.length + rows.live
     stopped = free & jnp.isin(token, jnp.array(sampling.stop_ids, jnp.int32))
@@ -138,6 +148,9 @@ def decode(
   zeros = jnp.zeros((steps, count))
   hidden = jnp.zeros((steps, count, decoder.arch.width), decoder.dtype)
   empty = Drawn(zeros.astype(jnp.int32), zeros, zeros, hidden if sampling.keep_hidden else None)
+  if sampling.keep_top:
+    top = jnp.zeros((steps, count, sampling.keep_top))
+    empty = empty._replace(top_tokens=top.astype(jnp.int32), top_probs=top)
   taken, _, cache, drawn = jax.lax.while_loop(unfinished, step, (jnp.int32(0), rows, cache, empty))
   return cache, drawn, taken
 
