@@ -1,19 +1,21 @@
 """From a config, and the seams that were given in Python, to the method that the loop runs."""
 
 import dataclasses
-from collections.abc import Sequence
+import inspect
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm.checkpoints.workdir import Workdir
-from rl_lm.commands import models, names, resolve
+from rl_lm.commands import datasets, models, names, resolve
+from rl_lm.config import changed
 from rl_lm.errors import UserError
 from rl_lm.objectives import ADVANTAGES
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.prompts import PromptEncoder
-from rl_lm.rollout.seams import Annotator, Collector, Hook
+from rl_lm.rollout.seams import Annotator, Collector, Hook, PromptSource
 from rl_lm.training.built_ins import needed_annotators
 from rl_lm.training.health import WarnIfNotLearning
 from rl_lm.training.method import Method
@@ -57,6 +59,10 @@ class MethodParts:
       "optimizer", config.optimizer, rl.steps * rl.minibatches * rl.epochs
     )
     self._source = given.source or names.maker(config, "rollout.source", rollout.source, workdir)
+    found = given.source or names.find("rollout.source", rollout.source)
+    self._source_needs = [
+      name for name, p in inspect.signature(found).parameters.items() if p.default is p.empty
+    ]
     self._wrappers = (
       [given.collector]
       if given.collector
@@ -108,8 +114,11 @@ class MethodParts:
       layers.append(wrap(layers[-1]))
       if check := getattr(layers[-1], "check_examples", None):
         check(examples)
+    source = self._source_of(examples, encode)
+    if step_metrics := getattr(source, "step_metrics", None):
+      hooks = [*hooks, lambda run, metrics: step_metrics()]
     return Method(
-      self._source(examples),
+      source,
       layers[-1],
       self._advantage,
       objective,
@@ -119,3 +128,16 @@ class MethodParts:
       stateful=[self.environment, *self.reward.functions, *layers[:-1]],
       reward=self.reward,
     )
+
+  def _source_of(self, examples: Sequence[Example], encode: PromptEncoder) -> PromptSource:
+    """A source that makes prompts of its own may require the keywords `encode` and `held_out`."""
+    offered = {"encode": encode, "held_out": self._held_out}
+    needed = {name: x for name, x in offered.items() if name in self._source_needs}
+    return self._source(examples, **needed)
+
+  def _held_out(self) -> Iterator[Example]:
+    """Yields every test and validation example, also those past `eval.max_examples`."""
+    config = changed(self._config, {"eval.max_examples": 0})
+    for sources, split in ((config.data.eval, "test"), (config.data.validation, "validation")):
+      for examples in datasets.read_sets(config, sources, split, None).values():
+        yield from examples

@@ -79,7 +79,11 @@ class Generator(Protocol):
 
 
 class PromptSource(Protocol):
-  """Chooses each step's examples, and sees how they went."""
+  """Chooses each step's examples, and sees how they went.
+
+  It may also have `step_metrics()`, whose numbers are logged after each step, and `stop_workers()`,
+  which is called when the stage ends or fails.
+  """
 
   def examples(self, count: int, run: Handle) -> Sequence[Example]:
     """Returns the examples for step `run.step`."""
@@ -90,7 +94,12 @@ class PromptSource(Protocol):
 
 @runtime_checkable
 class Stateful(Protocol):
-  """Any seam with these two methods is saved with each checkpoint, and resumes exactly."""
+  """Any seam with these two methods is saved with each checkpoint, and resumes exactly.
+
+  The state is read after every step. If it is large, add `snapshot_state()`, which is then called
+  instead. It returns a function that gives the state as it was at that call. That function is
+  called only for a checkpoint, perhaps partway through the next step, and never after a later one.
+  """
 
   def get_state(self) -> Any:
     """Returns what to save, as JSON values."""

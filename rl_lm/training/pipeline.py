@@ -76,6 +76,8 @@ class Pipeline:
         self._queue.fail(batch, CancelledError())
       self._sampling.stop(patience)
       self._scoring.stop(patience and 1)
+      if stop_workers := getattr(self._method.source, "stop_workers", None):
+        stop_workers()
 
   def next_batch(self) -> tuple[list[Group], jax.Array | None]:
     """Returns the scored groups for step `run.step`, and their sampler's head."""

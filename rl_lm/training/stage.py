@@ -147,6 +147,7 @@ class Stage:
     self._wait()
     self._saved, keep = self._record["step"], self._config.checkpoint.keep
     trees, attachments = self._pipeline.in_flight() if self._pipeline else ({}, {})
+    attachments |= self._state.attachments()
     self._write = self._workdir.store.save(
       self.name, self._state.trees() | trees, self._record, keep, self._logs.sync, attachments
     )

@@ -1,7 +1,7 @@
 """What a checkpoint holds of a run, and how a run is started or restored from it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,8 @@ from rl_lm.training.run import Run
 from rl_lm.training.updates import abstract_heads, all_finite
 from rl_lm.types import Heads, PyTree, needs_reference
 
+_SEAM_FILE = "seam_{}.json"
+
 
 class State:
   """The models, the optimizer, the objective's coefficients and the stateful seams."""
@@ -25,6 +27,7 @@ class State:
     self._stateful = [seam for seam in seams if isinstance(seam, Stateful)]
     self._needs_reference = needs_reference(learner.objective, *seams)
     self._optimizers = {name: update.abstract_state for name, update in learner.updates.items()}
+    self._snapshots: dict[int, Callable[[], Any]] = {}
 
   def start(self) -> None:
     """Sets up step 0 from the run's policy."""
@@ -46,16 +49,35 @@ class State:
     for name, state in self._optimizers.items():
       run.optimizer_states[name] = trees.get(f"{name}.optimizer", state)
     run.step, run.coefficients = record["step"], dict(record["coefficients"])
-    for seam, saved in zip(self._stateful, record["seams"], strict=True):
+    for place, (seam, saved) in enumerate(zip(self._stateful, record["seams"], strict=True)):
+      if place in record.get("attached_seams", ()):
+        saved = json.loads(checkpoint.attachment(_SEAM_FILE.format(place)))
       seam.set_state(saved)
 
   def record(self) -> dict[str, Any]:
-    """Returns a copy of everything but the arrays."""
+    """Returns a copy of everything but the arrays and `attachments`."""
+    seams = dict(enumerate(self._stateful))
+    self._snapshots = {
+      place: seam.snapshot_state()
+      for place, seam in seams.items()
+      if hasattr(seam, "snapshot_state")
+    }
     return {
       "step": self.run.step,
       "models": list(self.run.params),
       "coefficients": {name: float(value) for name, value in self.run.coefficients.items()},
-      "seams": [_state_of(seam) for seam in self._stateful],
+      "seams": [
+        None if place in self._snapshots else json.loads(_as_json(seam, seam.get_state()))
+        for place, seam in seams.items()
+      ],
+      **({"attached_seams": list(self._snapshots)} if self._snapshots else {}),
+    }
+
+  def attachments(self) -> dict[str, bytes]:
+    """Returns a file for each seam that takes snapshots, with its state at the last `record`."""
+    return {
+      _SEAM_FILE.format(place): _as_json(self._stateful[place], snapshot()).encode()
+      for place, snapshot in self._snapshots.items()
     }
 
   def trees(self) -> dict[str, PyTree]:
@@ -101,11 +123,10 @@ def _stored(models: Mapping[str, PyTree]) -> dict[str, PyTree]:
   }
 
 
-def _state_of(seam: Stateful) -> Any:
-  state = seam.get_state()
+def _as_json(seam: Stateful, state: Any) -> str:
   try:
     _check_keys(state)
-    return json.loads(json.dumps(state))
+    return json.dumps(state)
   except (TypeError, ValueError) as error:
     raise UserError(f"{type(seam).__name__}.get_state must return JSON values: {error}") from None
 
