@@ -29,6 +29,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "rlsf": "recipes.rlsf:rlsf",
     "outer_prefix": "recipes.outer_prefix:outer_prefix",
     "stc": "recipes.stc:stc",
+    "teach_variants": "recipes.heapa.scripted:teach_variants",
   },
   "data.row_function": {
     "bare_prompt": "data.row_functions:bare_prompt",
@@ -42,6 +43,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
   },
   "rollout.source": {
     "uniform": "rollout.sources:UniformSource",
+    "heapa": "recipes.heapa.source:HeapSource",
   },
   "rollout.collector": {
     "resample_flat": "rollout.wrappers:resample_flat",

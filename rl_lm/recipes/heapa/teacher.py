@@ -1,0 +1,82 @@
+"""Has a frozen model check and solve the variants, on a thread of its own."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rl_lm import hosts
+from rl_lm.errors import UserError
+from rl_lm.recipes.heapa.options import PROBLEM
+from rl_lm.rewards.judges import Failure, Judge, Reply, quoted
+from rl_lm.rewards.maths import boxes, is_whole_gold
+from rl_lm.rollout.workers import Worker
+
+_CLEAN = re.compile(r"<clean>(.*?)</clean>", re.DOTALL)
+_STATED = re.compile(r"(?i)\banswer(?: is:?|:)[\s*]*([^\n]{1,80}?)[\s*.]*\Z")
+_RESULT = re.compile(r"=\s*(-?[0-9]+(?:[./][0-9]+)?)[\s$.]*\Z")
+
+
+class Verdict(NamedTuple):
+  """What became of a variant.
+
+  Attributes:
+    outcome: `accepted`, or why not.
+    problem: As it would be trained on.
+    answer: The teacher's.
+    reply: All that the teacher wrote, or why it could not be asked.
+  """
+
+  outcome: str
+  problem: str
+  answer: str = ""
+  reply: str = ""
+
+
+class Teacher:
+  """The first host asks the judge, and every host gets its verdicts."""
+
+  def __init__(self, judge: Judge, prompt: str, max_tokens: int) -> None:
+    if not hasattr(judge, "generate"):
+      raise UserError("The teacher must solve problems, so give it a method `generate`.")
+    if check_ready := getattr(judge, "check_ready", None):
+      hosts.on_first(check_ready)
+    self._judge, self._prompt, self._max_tokens = judge, prompt, max_tokens
+    self._worker: Worker | None = None
+
+  def begin(self, problems: Sequence[str]) -> Callable[[], list[Verdict]]:
+    """Starts on the problems in the background. Call the result to wait for their verdicts."""
+    worker = self._worker = self._worker or Worker("teacher", threaded=True)
+    verdicts = worker.submit(lambda: self._ask(problems) if problems and hosts.is_first() else [])
+    return lambda: hosts.on_first(verdicts.result)
+
+  def stop(self) -> None:
+    """Gives up the work in hand. A checkpoint has its problems, so a resume asks again."""
+    worker, self._worker = self._worker, None
+    if worker:  # Python may abort if it exits while a thread is within a device's program.
+      worker.stop(5 if getattr(self._judge, "needs_timeout", True) else None)
+
+  def _ask(self, problems: Sequence[str]) -> list[Verdict]:
+    texts = (self._prompt.replace(PROBLEM, quoted({"problem": p})) for p in problems)
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    with hosts.alone():
+      hosts.check_stop()
+      replies = list(self._judge.generate(chats, max_new_tokens=self._max_tokens))
+    if len(replies) != len(chats) or not all(isinstance(r, Reply | Failure) for r in replies):
+      raise UserError("The teacher's `generate` must return a Reply or a Failure for each prompt.")
+    return [read_verdict(*pair) for pair in zip(problems, replies, strict=True)]
+
+
+def read_verdict(problem: str, reply: Reply | Failure) -> Verdict:
+  r"""Takes the last `\boxed{}`, or else what follows a closing "=" or "answer is"."""
+  if isinstance(reply, Failure):
+    return Verdict("failed", problem, reply=reply.cause)
+  text = reply.text.rpartition("</think>")[2]
+  if "UNSOLVABLE" in text:
+    return Verdict("unsolvable", problem, reply=reply.text)
+  if clean := _CLEAN.search(text):
+    problem, text = clean[1].strip() or problem, text[clean.end() :]
+  stated = _RESULT.search(text) or _STATED.search(text)
+  answer = (boxes(text) or [stated[1].strip("$ ") if stated else ""])[-1]
+  if reply.truncated or not is_whole_gold(answer):
+    return Verdict("unanswered", problem, reply=reply.text)
+  return Verdict("accepted", problem, answer, reply.text)
