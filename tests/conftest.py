@@ -31,6 +31,11 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # The workers inherit it too, and s
   )
 else:
   sys.modules.pop("torch", None)  # sitecustomize.py hides it, but a worker needs the oracle.
+  if hasattr(os, "sched_setaffinity"):
+    # XLA's threads spin while they wait for one another, so each worker keeps to its own cores.
+    _PLACE = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+    _CORES, _WORKERS = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, _CORES[_PLACE % _WORKERS :: _WORKERS] or _CORES)
 gc.set_threshold(100_000)  # Imports and tracing make millions of objects, and few cycles.
 
 import jax  # noqa: E402
