@@ -78,8 +78,12 @@ def operational_keys(values: Mapping[str, Any]) -> list[str]:
 
 
 def keys_needing_trust(values: Mapping[str, Any]) -> list[str]:
-  """Returns the dotted keys of judges, among those that are set, that only the user may set."""
-  return [key for key in _keys(values, _TRUSTED) if values[key] not in ("", NO_CACHE)]
+  """Returns the dotted keys, among those that are set, that only the user may set.
+
+  They count in any section, as a recipe may read a judge from one that does not look like it.
+  """
+  named = (key for key in values if key.rpartition(".")[2] in _TRUSTED)
+  return [key for key in named if values[key] not in ("", NO_CACHE)]
 
 
 def check_no_secrets(values: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ from rl_lm import command_line
 from rl_lm.commands import datasets, names, resolve
 from rl_lm.config import SEAM_KEYS, changed
 from rl_lm.errors import UserError
+from rl_lm.judge_options import keys_needing_trust
 from rl_lm.main import main
 from rl_lm.rollout.seams import Stateful
 from rl_lm.types import Objective
@@ -136,6 +137,11 @@ def test_options_leave_a_seams_state_and_attributes_in_sight():
   hook.set_state(5)
   hook(None, {})
   assert hook.get_state() == 7
+
+
+def test_a_judges_keys_need_trust_in_a_section_of_any_name():
+  values = {"teacher.factory": "trap.py:f", "teacher.model": "m", "other.url": ""}
+  assert keys_needing_trust(values) == ["teacher.factory"]
 
 
 @pytest.mark.parametrize(
