@@ -13,9 +13,8 @@ from rl_lm.judge_options import judge_section
 def get_config(variant: str = "") -> ConfigDict:
   config = load_config("grpo").unlock()
   config.recipe = "stc"
-  config.stc = ConfigDict(
-    dict(problems=1024, attempts=2, temperature=0.7, justification_tokens=64, compact_share=0.5)
-  )
+  config.stc = ConfigDict(dict(problems=1024, attempts=2, temperature=0.7, hindsight=True))
+  config.stc.update(justification_tokens=64, compact_share=0.5)
   config.teacher = ConfigDict(judge_section(model="HuggingFaceTB/SmolLM2-360M-Instruct"))
   config.markup = ConfigDict(
     dict(critic="<critic>", score="<score>", score_end="</score>", critic_end="</critic>")
@@ -33,8 +32,8 @@ def get_config(variant: str = "") -> ConfigDict:
   if variant:
     config.data.row_function, config.supervised.target_field = "worked_sums", "worked"
     config.reward.name = "sum_answer"
-    config.teacher.update(model="", factory="rl_lm.recipes.stc.sums:SumChecker")
-    config.stc.update(problems=256, attempts=0)
+    config.teacher.model = "sum_checker"
+    config.stc.update(problems=256, attempts=0, justification_tokens=4, hindsight=False)
     config.markup.update(critic="[", score="|", score_end="", critic_end="]", compact_flag="!")
     config.supervised.update(steps=80, batch_size=8)
     config.rollout.update(prompts_per_step=4, max_new_tokens=48)

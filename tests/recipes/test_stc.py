@@ -92,6 +92,8 @@ def test_only_the_last_verdict_is_rewarded_and_only_on_critiques():
 def test_a_group_that_is_all_wrong_still_trains_the_critic():
   wrong = group(trace(0, answer=8), trace(1, answer=9))
   assert on_tokens(wrong, False) == [0, 0]
+  keeps = outside_critiques(COLLECT, config=rl_lm.load_config("stc")).keeps
+  assert keeps(wrong) and not keeps(group(trace(1, answer=8), trace(1, answer=9)))
   assert on_tokens(wrong, True) == pytest.approx([0.7071, -0.7071], abs=1e-4)
 
 
@@ -149,6 +151,8 @@ def test_the_mask_follows_the_sampled_ids_and_leaves_the_answer_outside():
 def test_solutions_split_at_blank_lines_or_else_at_lines():
   assert split_steps("a\nb\n#### 3\n") == ["a", "b\n#### 3"]
   assert split_steps("a\nb\n \n\nc\n\n#### 3") == ["a\nb", "c\n#### 3"]
+  assert split_steps("So\n\\[\nx\n\ny\n\\]\nb\n--") == ["So\n\\[\nx\ny\n\\]", "b\n--"]
+  assert split_steps("Well.\n\n1. a\n2. b") == ["Well.", "1. a", "2. b"]
 
 
 def test_f1_is_the_harmonic_mean_of_the_class_accuracies():
@@ -191,6 +195,7 @@ def test_labelled_rows_end_at_the_first_wrong_step(tmp_path, row, labels, first)
     ({"steps": ["a"], "labels": [1, 0]}, "each of 1 steps"),
     ({"steps": [], "mistake_index": None}, "one or more texts"),
     ({"steps": ["a"], "error": 0}, "label_field to two of: steps, error"),
+    ({"steps": ["a", "b"], "labels": 1}, "label_field to two of"),
   ],
 )
 def test_bad_labels_are_refused(row, complaint):
@@ -264,6 +269,8 @@ def test_compact_mode_flags_the_prompt_as_the_warm_start_did():
 def test_collectors_that_would_hide_the_critiques_are_refused():
   with pytest.raises(ValueError, match="must be the first"):
     outside_critiques(lambda examples, run: [])
+  with pytest.raises(ValueError, match=r"eval\.collector=inference"):
+    LabelledSteps(config=rl_lm.load_config("grpo"))
   with pytest.raises(UserError, match="needs outside_critiques"):
     StcAdvantage()([annotated([episode([1], [2])])])
 
@@ -318,26 +325,43 @@ def written(config, examples, reply=lambda text: "#### 8", fixed=False):
   job = types.SimpleNamespace(config=config, demonstrations=examples, encode=PromptEncoder(BYTES))
   job.run, job.workdir = Scripted(reply), types.SimpleNamespace(path=Path("run"))
   job.method = types.SimpleNamespace(reward=MATH)
-  return traces.critiqued_traces(job, TraceWriter(job, 2, 0.7, 8), 100, fixed)
+  return traces.critiqued_traces(job, TraceWriter(job, 2, 0.7, 8, config.stc.hindsight), 100, fixed)
 
 
 def test_the_teacher_critiques_and_the_filter_drops(config, monkeypatch):
   monkeypatch.setattr(Tutor, "down", "f")
-  answers = {"a": "7", "b": "x\ny\n#### 7", "m": "x\n#### 7", "f": "7", "l": "x\n" * 20 + "#### 7"}
+  config.stc.hindsight = False
+  answers = {"a": "7", "b": "7\ny\n#### 7", "c": "x\ny\n#### 7", "m": "x\n#### 7", "f": "7"}
+  answers["l"] = "x\n" * 20 + "#### 7"
   examples = [Example(name, f"Q{name}", answer) for name, answer in answers.items()]
-  kept = written(config, examples, lambda text: "#### 9" if text == "Qb" else "#### 8")
+  kept = written(config, examples, lambda text: "#### 9" if text in "QbQc" else "#### 8")
   right, wrong = (f"\n<critic> Ok <score>{verdict}</score></critic>" for verdict in (1, 0))
   assert sorted((e.prompt, e.answer) for e in kept) == [
     ("Qa", f"#### 8{wrong}"),
     ("Qa", f"So\n#### 7{right}"),
-    ("Qb", f"x{wrong}\n\ny\n#### 7{right}"),
+    ("Qb", f"7{right}\n\ny\n#### 7{right}"),
     ("Ql", f"#### 8{wrong}"),
   ]
-  dropped = {"repeated": 5, "failed": 2, "malformed": 2, "too_long": 1, "last_verdict_disagrees": 1}
+  assert sum("Ql" in text for text in Tutor.asked) == 1
+  dropped = {"repeated": 6, "failed": 2, "malformed": 2, "too_long": 1, "misjudged": 3}
   summary = json.loads(Path("run/critiques/summary.json").read_text())
-  assert summary == {"solutions": 15, "right": 2, "wrong": 2, "dropped": dropped}
+  assert list(summary.pop("teacher").values()) == pytest.approx([30 / 43, 5 / 6, 3 / 5])
+  assert summary == {
+    "solutions": 18,
+    "right": 2,
+    "wrong": 2,
+    "with_hindsight": 0,
+    "dropped": dropped,
+  }
   own = read_examples("run/critiques/traces.jsonl", answer_field="trace")
   assert [(e.prompt, e.answer) for e in own] == [(e.prompt, e.answer) for e in kept]
+
+
+def test_hindsight_mends_only_the_verdicts_that_are_known(config):
+  kept = written(config, [Example("1", "Q", "x\ny\n#### 7")], lambda text: "z\ny\n#### 9")
+  assert [[step.verdict for step in MARKUP.steps(e.answer)] for e in kept] == [[1, 1], [0, 0]]
+  told = [text.rpartition("\n")[2].partition(".")[0] for text in Tutor.asked[4:]]
+  assert told == ["The step is right", "The final answer is wrong"]
 
 
 def test_a_worked_column_is_graded_against_the_answer_column(config):

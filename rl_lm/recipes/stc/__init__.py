@@ -9,6 +9,7 @@ from typing import Any
 
 from rl_lm.errors import UserError
 from rl_lm.recipes.rlvr import warm_start
+from rl_lm.recipes.stc.labelled import LABELLED
 from rl_lm.recipes.stc.markup import Markup
 from rl_lm.recipes.stc.rewards import OutsideCritiques
 from rl_lm.recipes.stc.traces import critiqued_traces, with_compact
@@ -24,6 +25,7 @@ def stc(
   attempts: int = 2,
   temperature: float = 0.7,
   justification_tokens: int = 64,
+  hindsight: bool = True,
   compact_share: float = 0.5,
 ) -> dict[str, Any]:
   """Gets critiqued traces, teaches them in the supervised stage, and then trains by RL.
@@ -34,6 +36,8 @@ def stc(
     attempts: The policy's solutions to each, beside the row's own or the teacher's.
     temperature: Of those solutions, and of the teacher's critiques.
     justification_tokens: The most that the teacher may write about one step.
+    hindsight: Whether a teacher that misjudges what is known is told, and writes that critique
+      again. If not, the solution is dropped.
     compact_share: Of the faultless traces, those that are also shown in compact mode.
   """
   for name, value, least, most in (
@@ -47,13 +51,15 @@ def stc(
       limits = f"from {least} to {most}" if most < math.inf else f"at least {least}"
       raise UserError(f"stc.{name} is {value}, but must be {limits}.")
   config, run, method = job.config, job.run, job.method
+  if LABELLED in job.examples[0].fields:
+    raise UserError("data.train has labelled steps, which only evaluation reads. Use data.eval.")
   rl, supervised = (
     job.stage("rl", config.rl.steps),
     job.stage("supervised", config.supervised.steps),
   )
   if not rl.started:
     if supervised.steps:
-      writer = TraceWriter(job, attempts, temperature, justification_tokens)
+      writer = TraceWriter(job, attempts, temperature, justification_tokens, hindsight)
       traces = critiqued_traces(job, writer, problems, fixed=supervised.started)
       shown = with_compact(traces, Markup.of(config), compact_share, run.seed)
       job = dataclasses.replace(job, demonstrations=shown)

@@ -41,18 +41,21 @@ class LabelledSteps:
   ) -> None:
     if counts_from not in (0, 1):
       raise ValueError(f"labelled_steps.counts_from must be 0 or 1, but is {counts_from}.")
+    if config and "inference" not in config.eval.collector:
+      raise ValueError("only eval.collector=inference critiques labelled steps. Use --config=stc.")
     self._steps = (steps_field,) if steps_field else _STEP_COLUMNS
     self._labels = (label_field,) if label_field else _LABEL_COLUMNS
-    self._counts_from = counts_from
+    self._counts_from, self._named = counts_from, bool(label_field)
     self._answer = (config.data.answer_field if config else "") or "answer"
 
   def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
     steps_column, label_column = (
       next((name for name in names if name in row), "") for names in (self._steps, self._labels)
     )
-    if not label_column and not any(
-      isinstance(row.get(n), list) for n in self._steps + _STEP_COLUMNS
-    ):
+    if label_column == "labels" and not (self._named or isinstance(row["labels"], list)):
+      label_column = ""  # A single label more likely grades the whole solution.
+    has_steps = any(isinstance(row.get(name), list) for name in self._steps + _STEP_COLUMNS)
+    if not (label_column or has_steps):
       return row
     if not (steps_column and label_column):
       raise UserError(

@@ -13,6 +13,11 @@ from rl_lm.types import Example
 
 SEPARATOR = "\n\n"
 _BLANK_LINE = re.compile(r"\n[^\S\n]*+\n")
+_PARAGRAPH = re.compile(rf"{_BLANK_LINE.pattern}|\n(?=\d+\. )")
+_DISPLAY = re.compile(
+  r"(?s)(?<!\\)\\\[.{0,2000}?\\\]|\$\$.{0,2000}?\$\$|\\begin(\{[a-z*]+\}).{0,2000}?\\end\1"
+)
+_KEPT = "\uffff"  # No text has this character. It stands for a line break within a formula.
 _ANSWER_LINE = re.compile(r"\s*(?:####|A:)[^\n]*")
 
 
@@ -116,16 +121,21 @@ class Markup:
 
 
 def split_steps(solution: str) -> list[str]:
-  """Splits a solution at its blank lines, or at its lines if it has none.
+  """Splits a solution at its blank lines and numbered items, or at its lines if it has none.
 
-  A last line such as `#### 18` only marks the answer, so it joins the step before it.
+  A displayed formula, a line without words or numbers, and a last line such as `#### 18`, which
+  only marks the answer, each join the step before them.
   """
-  solution = solution.strip()
-  pieces = _BLANK_LINE.split(solution) if _BLANK_LINE.search(solution) else solution.split("\n")
-  steps = [piece.strip() for piece in pieces if piece.strip()]
-  if len(steps) > 1 and _ANSWER_LINE.fullmatch(steps[-1]):
-    steps[-2:] = ["\n".join(steps[-2:])]
-  return steps
+  solution = _DISPLAY.sub(lambda found: found[0].replace("\n", _KEPT), solution.strip())
+  steps: list[str] = []
+  pieces = _PARAGRAPH.split(solution) if _BLANK_LINE.search(solution) else solution.split("\n")
+  for place, piece in enumerate(pieces := [p.strip() for p in pieces if p.strip()], 1):
+    marks_answer = place == len(pieces) and _ANSWER_LINE.fullmatch(piece)
+    if steps and (marks_answer or _DISPLAY.match(piece) or not any(map(str.isalnum, piece))):
+      steps[-1] += f"\n{piece}"
+    else:
+      steps.append(piece)
+  return [as_one_step(step.replace(_KEPT, "\n")) for step in steps]
 
 
 def as_one_step(text: str) -> str:

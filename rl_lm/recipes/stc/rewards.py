@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 from rl_lm.recipes.stc.markup import Markup
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seams import Collector
+from rl_lm.rollout.wrappers import is_mixed
 from rl_lm.types import Group, Reward, Score
 
 FORMAT, CONSISTENCY = "critique_format", "critique_consistency"
@@ -62,4 +63,12 @@ def outside_critiques(collect: Collector, *, config: ConfigDict | None = None) -
   if collect.environment:
     raise ValueError("critiques are read from a single turn. Unset rollout.environment.")
   reward = OutsideCritiques(collect.reward, config) if collect.reward else None
-  return dataclasses.replace(collect, reward=reward)
+  collect = dataclasses.replace(collect, reward=reward)
+  if config and config.advantage.name == "stc_advantage":
+    vars(collect)["keeps"] = _teaches_something  # For `dynamic_sampling`.
+  return collect
+
+
+def _teaches_something(group: Group) -> bool:
+  """Equal answers still train the critic, if their last verdicts differ."""
+  return is_mixed(group) or len({e.score.parts.get(CONSISTENCY) for e in group} - {None}) > 1

@@ -22,12 +22,13 @@ _WHOLE_SENTENCES = re.compile(r".*[.!?](?= |$)")
 
 
 class Question(NamedTuple):
-  """Asks about step `place` of a solution, with a seed of its own."""
+  """Asks about step `place` of a solution, with a seed. `told` is a verdict to explain."""
 
   problem: str
   steps: Sequence[str]
   place: int
   seed: tuple[int, ...]
+  told: bool | None = None
 
   @property
   def subject(self) -> str:
@@ -44,6 +45,9 @@ class Question(NamedTuple):
     shown = quoted({name: text for name, text in texts.items() if text})
     given = "Take earlier steps as given. " if self.subject == STEP and self.place else ""
     task = f"{given}In one or two sentences, check whether {self.subject} is right."
+    if self.told is not None:
+      verdict = f"{self.subject.capitalize()} is {'right' if self.told else 'wrong'}."
+      task = f"{verdict} In one or two sentences, say so and explain why."
     return [{"role": "user", "content": f"{shown}\n\n{task}"}]
 
 
@@ -81,11 +85,13 @@ class Teacher:
         {"role": "user", "content": f"So is {question.subject} right? Reply Yes or No."},
       ]
       for question, why in zip(questions, reasons, strict=True)
-      if isinstance(why, str)
+      if isinstance(why, str) and question.told is None
     ]
     chances = iter(self.judge.probabilities(chats, ["Yes", "No"]) if chats else ())
 
     def finished(question: Question, why: str) -> tuple[str, int] | Failure:
+      if question.told is not None:  # A small model says Yes even after explaining the mistake.
+        return why, int(question.told)
       found = next(chances)
       return found if isinstance(found, Failure) else (why, self._draw(found, question.seed))
 

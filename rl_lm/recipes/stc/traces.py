@@ -20,6 +20,7 @@ from rl_lm import hosts
 from rl_lm.checkpoints import files, sharing
 from rl_lm.config import flatten
 from rl_lm.errors import UserError
+from rl_lm.recipes.stc.f1 import count_verdicts, f1_figures
 from rl_lm.recipes.stc.markup import Markup
 from rl_lm.recipes.stc.writer import FAILED, Record, TraceWriter
 from rl_lm.rewards.judges.cache import fingerprint
@@ -134,9 +135,14 @@ def _save(folder: Path, records: Sequence[Record]) -> None:
   right = sum(record["right"] for record in kept)
   dropped = collections.Counter(record["dropped"] for record in records if record["dropped"])
   counts = {"solutions": len(records), "right": right, "wrong": len(kept) - right}
-  files.write_json(folder / "summary.json", {**counts, "dropped": dict(dropped)})
+  counts["with_hindsight"] = sum(record["hindsight"] for record in kept)
+  judged = [zip(r["known"], r["first_verdicts"], strict=True) for r in records if "trace" in r]
+  teacher = f1_figures("step", *count_verdicts(itertools.chain(*judged)))
+  summary = {**counts, "dropped": dict(dropped), "teacher": teacher}
+  files.write_json(folder / "summary.json", summary)
   text = (
-    f"Of {len(records)} solutions, {right} right and {len(kept) - right} wrong ones were kept. "
+    f"Of {len(records)} solutions, {right} right and {len(kept) - right} wrong ones were kept, "
+    f"{counts['with_hindsight']} of them with hindsight. "
     f"Dropped: {', '.join(f'{n} as {why}' for why, n in dropped.items()) or 'none'}."
   )
   advice = (
@@ -149,9 +155,10 @@ def _save(folder: Path, records: Sequence[Record]) -> None:
   lines = (json.dumps({name: record[name] for name in columns}) + "\n" for record in kept)
   files.write_bytes(folder / "traces.jsonl", "".join(lines).encode())
   if hosts.is_first():
-    print(text)
-    if right in (0, len(kept)):
-      logging.warning("The critic will be shown only one last verdict. %s", advice)
+    scores = (f"{name} {x:.2f}" for name, x in teacher.items() if x is not None)
+    print(text, f"Where the verdict is known, the teacher had {', '.join(scores)}.")
+    if not 0.1 <= right / len(kept) <= 0.9:
+      logging.warning("Nearly every last verdict that the critic sees is the same. %s", advice)
 
 
 @sharing.by_first

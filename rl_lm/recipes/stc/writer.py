@@ -5,13 +5,12 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from rl_lm import hosts
 from rl_lm.config import options_of
 from rl_lm.data.columns import ANSWER_FIELDS, get, is_scalar
 from rl_lm.model.tokenizer import as_plain_text
 from rl_lm.recipes.stc.markup import SEPARATOR, Markup, split_steps
+from rl_lm.recipes.stc.sums import SumChecker
 from rl_lm.recipes.stc.teacher import SECTION, Question, Teacher
 from rl_lm.rewards.judges import Failure, make_judge
 from rl_lm.rollout.collector import GroupCollector
@@ -20,8 +19,9 @@ from rl_lm.sampling import SamplingParams
 from rl_lm.training.job import Job
 from rl_lm.types import Episode, Example
 
-# A solution's `example`, `prompt`, `author` and `steps`, then whether it is `right`, and its
-# `trace`. `dropped` says why it is not used, or is None.
+# A solution's `example`, `prompt`, `author` and `steps`; then whether it is `right`, the verdicts
+# that are `known`, the teacher's `first_verdicts`, and the `trace`, which may have taken
+# `hindsight`. `dropped` says why it is not used, or is None.
 Record: TypeAlias = dict[str, Any]
 
 FAILED = "failed"
@@ -36,10 +36,13 @@ class TraceWriter:
   attempts: int
   temperature: float
   justification_tokens: int
+  hindsight: bool
 
   @functools.cached_property
   def teacher(self) -> Teacher:
-    judge = make_judge(**options_of(self.job.config, SECTION), section=SECTION)
+    options = options_of(self.job.config, SECTION)
+    is_exact = options.get("model") == "sum_checker"
+    judge: Any = SumChecker() if is_exact else make_judge(**options, section=SECTION)
     if check := getattr(judge, "check_ready", None):
       hosts.on_each(check)
     return Teacher(judge, self.temperature, self.justification_tokens)
@@ -58,7 +61,7 @@ class TraceWriter:
     for example, record in found:
       if not record["dropped"]:
         solution = str(example.prompt), SEPARATOR.join(record["steps"])
-        record["dropped"] = "repeated" if solution in seen else self._misfit(example, solution[1])
+        record["dropped"] = "repeated" if solution in seen else self._will_misfit(example, record)
         seen.add(solution)
     self._grade([pair for pair in found if not pair[1]["dropped"]])
     self._critique([pair for pair in found if not pair[1]["dropped"]], seed)
@@ -112,25 +115,39 @@ class TraceWriter:
     job, groups = self.job, []
     for example, record in found:
       text, graded = SEPARATOR.join(record["steps"]), self._with_gold(example)
-      tokens = np.array(job.encode.response(example, text), np.int32)
-      chosen, turns = np.ones_like(tokens, bool), np.zeros_like(tokens)
-      groups.append([Episode(graded, job.encode(example), tokens, chosen, turns, text)])
+      tokens = job.encode.response(example, text)
+      groups.append([Episode.given(graded, job.encode(example), tokens, text)])
     assert job.method.reward is not None
     scored = job.run.score(job.method.reward, groups, len(groups))
     for (_, record), (episode,) in zip(found, scored, strict=True):
-      record["right"] = episode.score.is_correct(job.config.eval.correct_at)
+      record["right"] = right = episode.score.is_correct(job.config.eval.correct_at)
+      # A right answer vouches for the steps before it only in the user's own solution.
+      earlier = True if right and record["author"] == "data" else None
+      record["known"] = [*[earlier] * (len(record["steps"]) - 1), right]
       if episode.score.total is None:
         record.update(dropped=FAILED, cause=episode.score.error)
 
   def _critique(self, found: Sequence[tuple[Example, Record]], seed: tuple[int, ...]) -> None:
+    """Asks about every step, and with hindsight again about those that it knows were misjudged."""
     questions = [
       Question(self._problem(example), record["steps"], place, (*seed, _CRITIQUE, number, place))
       for number, (example, record) in enumerate(found)
       for place in range(len(record["steps"]))
     ]
-    answers = iter(self.teacher.critique(questions))
+    known = [verdict for _, record in found for verdict in record["known"]]
+    first = self.teacher.critique(questions)
+    again = {
+      index: question._replace(told=verdict)
+      for index, (question, verdict, answer) in enumerate(zip(questions, known, first, strict=True))
+      if self.hindsight and not isinstance(answer, Failure) and verdict not in (None, answer[1])
+    }
+    second = dict(zip(again, self.teacher.critique(list(again.values())), strict=True))
+    remaining = iter(range(len(questions)))
     for example, record in found:
-      record.update(self._filtered(example, record, [next(answers) for _ in record["steps"]]))
+      own = [next(remaining) for _ in record["steps"]]
+      verdicts = [None if isinstance(a := first[index], Failure) else a[1] for index in own]
+      record.update(first_verdicts=verdicts, hindsight=not second.keys().isdisjoint(own))
+      record.update(self._filtered(example, record, [second.get(i, first[i]) for i in own]))
 
   def _filtered(self, example: Example, record: Record, critiques: Sequence[Any]) -> Record:
     if failures := [critique for critique in critiques if isinstance(critique, Failure)]:
@@ -138,12 +155,19 @@ class TraceWriter:
     trace, verdicts = self._markup.write(record["steps"], critiques), [v for _, v in critiques]
     if [step.verdict for step in self._markup.steps(trace)] != verdicts:
       return {"trace": trace, "dropped": "malformed"}
-    disagrees = "last_verdict_disagrees" if verdicts[-1] != record["right"] else None
-    return {"trace": trace, "dropped": disagrees or self._misfit(example, trace)}
+    if any(known not in (None, v) for known, v in zip(record["known"], verdicts, strict=True)):
+      return {"trace": trace, "dropped": "misjudged"}
+    return {"trace": trace, "dropped": self._misfit(example, trace)}
 
-  def _misfit(self, example: Example, text: str) -> str | None:
-    limit = self.job.config.rollout.max_new_tokens
-    return "too_long" if len(self.job.encode.response(example, text)) > limit else None
+  def _will_misfit(self, example: Example, record: Record) -> str | None:
+    """Spares the teacher a solution that has no room even for short critiques."""
+    count = len(record["steps"])
+    trace = self._markup.write(record["steps"], [("", 1)] * count)
+    return self._misfit(example, trace, more=count * (self.justification_tokens // 4))
+
+  def _misfit(self, example: Example, trace: str, more: int = 0) -> str | None:
+    length = len(self.job.encode.response(example, trace)) + more
+    return "too_long" if length > self.job.config.rollout.max_new_tokens else None
 
   def _with_gold(self, example: Example) -> Example:
     """With `supervised.target_field` its answer is a solution, and the gold is another column."""
