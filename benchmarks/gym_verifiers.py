@@ -2,7 +2,8 @@
 
   python -m benchmarks.gym_verifiers [NAME ...]
 
-Each gives two training problems. Its own answers must be graded right, and nonsense wrong.
+Each gives two training problems. Its own answers must be graded right, and nonsense wrong. So
+must a hedge between the two answers, in one order at least.
 """
 
 import sys
@@ -29,7 +30,7 @@ def is_right(reward: Reward, example: Example, answer: str) -> bool:
 
 def main(names: Sequence[str]) -> None:
   reward, sound = resolve.reward_of(rl_lm.load_config("reasoning_gym")), 0
-  names = names or gym.ask(gym.WORKER, "names", [""])
+  names = names or gym.ask("names", [""])
   for name in names:
     try:
       started = time.perf_counter()
@@ -37,15 +38,19 @@ def main(names: Sequence[str]) -> None:
       seconds = (time.perf_counter() - started) / 2
       own = [is_right(reward, e, e.answer) for e in examples if e.answer is not None]
       fooled = any(is_right(reward, e, "no idea at all") for e in examples)
+      first, other = (example.answer for example in examples)
+      hedges = f"{first} or {other}", f"{other} or {first}"
+      hedged = first != other and all(is_right(reward, examples[0], text) for text in hedges)
     except UserError as error:
       print(f"{name}: {error}", flush=True)
       continue
-    sound += all(own) and not fooled
+    sound += all(own) and not (fooled or hedged)
     notes = {
       "has no answer of its own": not own,
       "REJECTS ITS OWN ANSWER": not all(own),
       "ACCEPTS NONSENSE": fooled,
-      "its module evaluates text": gym.ask(gym.WORKER, "evaluates", gym.Spec(name, {})),
+      "ACCEPTS A HEDGE": hedged,
+      "needs the sandbox": gym.ask("evaluating", gym.Spec(name, {})),
       f"{seconds:.1f} s a problem": seconds > 0.3,
     }
     if found := [note for note, holds in notes.items() if holds]:

@@ -80,9 +80,11 @@ def operational_keys(values: Mapping[str, Any]) -> list[str]:
 def keys_needing_trust(values: Mapping[str, Any]) -> list[str]:
   """Returns the dotted keys, among those that are set, that only the user may set.
 
-  They count in any section, as a recipe may read a judge from one that does not look like it.
+  They count in any section, as a recipe may read a judge from one that does not look like it. Only
+  those of models that no evaluation asks are exempt.
   """
-  named = (key for key in values if key.rpartition(".")[2] in _TRUSTED)
+  read = (key for key in values if not key.startswith(("teacher.", "rewriter.", "weak.")))
+  named = (key for key in read if key.rpartition(".")[2] in _TRUSTED)
   return [key for key in named if values[key] not in ("", NO_CACHE)]
 
 

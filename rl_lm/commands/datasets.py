@@ -74,7 +74,7 @@ def _read(
     count = data.task.train_examples if split == "train" else data.task.eval_examples
     name, *named = re.split(r"/(?![^()]*\))", source.removeprefix("task:"), maxsplit=1)
     examples = tasks.generate(name, "".join(named) or split, count, levels=data.task.levels)
-    if name.startswith("gym.") and not function:
+    if name.startswith("gym."):
       _check_gym(source, examples, reward, answer_field is not None)
     return Examples(_rewritten(examples, function, answer_field) if function else examples)
   graded = bool(reward and reward.needs_answer)
@@ -112,7 +112,8 @@ def _rewritten(
   for example in examples:
     try:
       if (row := function({"prompt": example.prompt, **example.fields})) is not None:
-        yield Example(example.id, row["prompt"], str(row[answer_field or "answer"]), row)
+        answer = row[answer_field or "answer"]
+        yield Example(example.id, row["prompt"], None if answer is None else str(answer), row)
     except Exception as error:
       raise UserError(f"data.row_function failed on {example.id}: {error!r}") from error
 

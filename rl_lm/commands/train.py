@@ -16,7 +16,7 @@ from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import datasets, models, names, resolve
 from rl_lm.commands.method import MethodParts, Seams
 from rl_lm.commands.tables import print_results
-from rl_lm.config import check_config, load_config
+from rl_lm.config import check_config, flatten, load_config
 from rl_lm.data.pairs import is_pair
 from rl_lm.errors import UserError
 from rl_lm.evaluation.report import write_report
@@ -88,7 +88,7 @@ def train(
     hosts.check_same("their configs. Give each the same one.", config.to_dict)
     guards.check_can_train(folder, config)
     recipe = names.seam(config, "recipe", config.recipe or "rlvr", folder)
-    job, inputs = _prepare(config, folder, seams)
+    job, inputs = _prepare(config, folder, seams, getattr(recipe, "warm_start_keys", ()))
     folder.begin(config.to_dict(), inputs, job.card)
     with job.wandb.running():
       results = recipe(job)
@@ -100,7 +100,9 @@ def train(
   return results
 
 
-def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, dict[str, str]]:
+def _prepare(
+  config: ConfigDict, folder: Workdir, seams: Seams, warm_start_keys: tuple[str, ...]
+) -> tuple[Job, dict[str, str]]:
   """Resolves, reads and checks, and writes nothing. Also returns what a resume must match."""
   data = config.data
   given = {f"the argument {name}": "given" for name in seams.replacing_keys}
@@ -139,6 +141,9 @@ def _prepare(config: ConfigDict, folder: Workdir, seams: Seams) -> tuple[Job, di
     "data.validation": datasets.fingerprint(*validation.values()),
     "supervised.data": datasets.fingerprint(shown),
   }
+  for key, value in flatten(config) if shown else ():
+    if key.startswith(warm_start_keys):  # Named so, it is fixed once the warm start has begun.
+      inputs[f"supervised.data's setting {key}"] = str(value)
   if (longest := names.pair_limit(config)) and shown and is_pair(shown[0]):
     inputs["supervised.data's limit, rollout.max_new_tokens,"] = str(longest)
   hosts.check_same("their data or rewards. Give each the same files.", lambda: inputs)

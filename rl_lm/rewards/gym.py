@@ -1,17 +1,13 @@
 """Grades each of reasoning-gym's problems with its own generator's verifier."""
 
-import functools
-import importlib.util
 from collections.abc import Sequence
-from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from rl_lm.errors import UserError, choose
-from rl_lm.rewards import outcomes, sandbox
+from rl_lm.rewards import outcomes
 from rl_lm.tasks import gym
 from rl_lm.types import Episode, Example, Group, Outcome, Score
-from rl_lm.worker_process import WorkerProcess
 
 
 class GymReward:
@@ -38,7 +34,7 @@ class GymReward:
   def check_examples(self, examples: Sequence[Example]) -> None:
     """Refuses other data, and verifiers that need a sandbox where there is none."""
     for spec in {repr(spec): spec for spec in (_origin(e)["spec"] for e in examples)}.values():
-      _check_may_run(spec)
+      gym.check_may_run(spec, "verifier")
 
   def __call__(self, episodes: Group) -> list[Score]:
     return [self._score(episode) for episode in episodes]
@@ -50,9 +46,9 @@ class GymReward:
     if isinstance(answer, Outcome):
       outcome = answer
     else:
-      _check_may_run(origin["spec"])
+      gym.check_may_run(origin["spec"], "verifier")
       problem = origin["spec"], origin["index"], origin["question"]
-      mark = gym.ask(_worker(), "score", *problem, answer, self._seconds)
+      mark = gym.ask("score", *problem, answer, self._seconds)
       outcome = Outcome.CORRECT if mark == 1 else Outcome.WRONG
     return Score(self._values[outcome] if self._values else mark, {"gym_score": mark}, outcome)
 
@@ -64,18 +60,3 @@ def _origin(example: Example) -> dict:
       "has lost its column `gym`. Set another reward.name."
     )
   return origin
-
-
-def _check_may_run(spec: Sequence) -> None:
-  if sandbox.fault() and gym.ask(gym.WORKER, "evaluates", spec):
-    sandbox.require(f"The verifier of gym.{spec[0]}")
-
-
-@functools.cache
-def _worker() -> WorkerProcess:
-  if sandbox.fault():
-    return gym.WORKER
-  found = importlib.util.find_spec("reasoning_gym")
-  readable = [gym.SCRIPT, *map(Path, found.submodule_search_locations or () if found else ())]
-  confine = functools.partial(sandbox.confined, readable=readable)
-  return WorkerProcess("reasoning-gym", gym.SCRIPT, confine)

@@ -21,6 +21,7 @@ from typing import Any
 # Problems are made a block at a time, as some generators make all of theirs at once.
 _BLOCK = 100
 _MEMORY_BYTES = 4 << 30
+_EXECUTES = re.compile(r"\bexec\(")
 _EVALUATES = re.compile(r"\b(?:eval|exec|parse_expr|sympify)\(")
 _NONSENSE = "qzx"
 
@@ -38,10 +39,16 @@ def problem(spec: str, index: int) -> list[str | None]:
   return [entry["question"], None if entry["answer"] is None else str(entry["answer"])]
 
 
-def evaluates(spec: str) -> bool:
-  """Whether the verifier's module runs any text as Python, as several do to read an answer."""
-  module = sys.modules[_dataset(spec, 0).score_answer.__module__]
-  return bool(_EVALUATES.search(inspect.getsource(module)))
+@functools.cache
+def evaluating(spec: str) -> list[str]:
+  """Returns the parts that may run a model's text: stored programs, or the answer."""
+  dataset = _dataset(spec, 0)
+  parts = {"generator": (dataset, _EXECUTES), "verifier": (dataset.score_answer, _EVALUATES)}
+  return [
+    part
+    for part, (owner, calls) in parts.items()
+    if calls.search(inspect.getsource(sys.modules[owner.__module__]))
+  ]
 
 
 def score(spec: str, index: int, question: str, answer: str, seconds: float) -> float:
@@ -52,13 +59,20 @@ def score(spec: str, index: int, question: str, answer: str, seconds: float) -> 
 
   def mark() -> float:
     found = float(dataset.score_answer(answer, entry))
-    with contextlib.suppress(Exception):
-      # game_of_life_halting gives full marks to any text.
-      if found >= 1 and dataset.score_answer(_NONSENSE, entry) >= 1:
-        return float(answer.casefold() == str(entry["answer"]).casefold())
-    return found
+    if found < 1 or answer.casefold() == str(entry["answer"]).casefold():
+      return found
+    return 0.0 if found > 1 or _is_fooled(dataset, entry, answer) else found
 
   return _in_child(mark, seconds)
+
+
+def _is_fooled(dataset: Any, entry: dict[str, Any], answer: str) -> bool:
+  """Whether full marks for an answer other than the generator's own come from a known flaw."""
+  if entry["metadata"].get("source_dataset") == "puzzle24":  # It takes any four numbers.
+    return sorted(map(int, re.findall(r"\d+", answer))) != sorted(entry["metadata"]["numbers"])
+  with contextlib.suppress(Exception):
+    return dataset.score_answer(_NONSENSE, entry) >= 1  # As game_of_life_halting's does.
+  return False
 
 
 @functools.lru_cache(maxsize=64)
@@ -101,7 +115,7 @@ def _seed(number: int) -> None:
 
 
 def _in_child(mark: Callable[[], float], seconds: float) -> float:
-  """What an evaluated answer changes or spends goes with the child, so the next starts clean."""
+  """The variables that an evaluated answer changes, and its memory, go with the child."""
   reading, writing = os.pipe()
   if not (child := os.fork()):
     try:
@@ -134,7 +148,7 @@ def main() -> None:
   for number in (signal.SIGPROF, signal.SIGALRM):
     signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-  functions: dict[str, Any] = {f.__name__: f for f in (names, problem, evaluates, score)}
+  functions: dict[str, Any] = {f.__name__: f for f in (names, problem, evaluating, score)}
   print(json.dumps(names("")), file=replies, flush=True)
   for line in sys.stdin:
     function, spec, *arguments = json.loads(line)

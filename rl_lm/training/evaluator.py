@@ -55,7 +55,7 @@ class Evaluator:
       )
       summaries[name] |= collector_metrics(episode for group in groups for episode in group)
       for figures in self.figures:
-        _add_figures(summaries[name], figures(groups, run))
+        _add_figures(summaries[name], _computed(figures, groups, run))
       samples[name] = [[sample_record(episode) for episode in group] for group in groups]
     summary = {**next(iter(summaries.values())), "sets": summaries}
     files.write_json(path, {"summary": summary, "samples": samples})
@@ -118,6 +118,17 @@ def forget_evaluations(folder: Path, after: int) -> None:
           path.unlink()
         elif kind == "test":
           path.rename(files.unused(folder, f"replaced-{path.stem}-{{}}.json"))
+
+
+def _computed(figures: Figures, groups: Sequence[Group], run: Handle) -> Mapping[str, float | None]:
+  """As a `UserError`, a failure costs a validation and not the step."""
+  try:
+    return figures(groups, run)
+  except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
+    if isinstance(error, UserError):
+      raise
+    name = getattr(figures, "__name__", type(figures).__name__)
+    raise UserError(f"eval.figures: {name} failed: {type(error).__name__}: {error}") from error
 
 
 def _add_figures(summary: dict[str, Any], found: Mapping[str, float | None]) -> None:

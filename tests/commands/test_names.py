@@ -14,6 +14,7 @@ from rl_lm.config import SEAM_KEYS, changed
 from rl_lm.errors import UserError
 from rl_lm.judge_options import keys_needing_trust
 from rl_lm.main import main
+from rl_lm.recipes.rlvr import warm_start
 from rl_lm.rollout.seams import Stateful
 from rl_lm.types import Objective
 from tests.commands.conftest import command, read_lines
@@ -65,6 +66,10 @@ def longest(groups, run):
   return {"longest": max(len(e.tokens) for group in groups for e in group), "none": float("nan")}
 
 
+def failing(groups, run):
+  return {"ratio": 1 / 0}
+
+
 def clashing(groups, run):
   return {"correct": 1.0}
 
@@ -75,6 +80,14 @@ class Suffixed:
 
   def __call__(self, row):
     return row | {"question": row["question"] + self.suffix}
+
+
+def only_warm(job, *, share=0.0, later=0):
+  warm_start(job)
+  return {}
+
+
+vars(only_warm).update(warm_start_keys=("only_warm.share",))
 
 
 def parsed(*flags):
@@ -107,6 +120,16 @@ def test_figures_join_the_results_but_replace_none(finished, capsys):
   assert re.search(r"longest +8.000", capsys.readouterr().out)
   assert main(command(*evaluate, eval__figures=(f"{HERE}:clashing",))) == 2
   assert "eval.figures gave correct" in capsys.readouterr().err
+  assert main(command(*evaluate, eval__figures=(f"{HERE}:failing",))) == 2
+  assert "failing failed: ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_a_recipes_keys_that_shape_the_warm_start_are_fixed_once_it_has_begun(project, capsys):
+  keys = {"recipe": f"{HERE}:only_warm", "supervised__steps": 1}
+  assert main(command(**keys, only_warm__share=0.5)) == 0
+  assert main(command(**keys, only_warm__share=0.5, only_warm__later=2)) == 0
+  assert main(command(**keys, only_warm__share=0.6)) == 2
+  assert "only_warm.share was '0.5' and is now '0.6'" in capsys.readouterr().err
 
 
 def test_functions_get_their_options_and_may_make_the_seam():
@@ -140,8 +163,8 @@ def test_options_leave_a_seams_state_and_attributes_in_sight():
 
 
 def test_a_judges_keys_need_trust_in_a_section_of_any_name():
-  values = {"teacher.factory": "trap.py:f", "teacher.model": "m", "other.url": ""}
-  assert keys_needing_trust(values) == ["teacher.factory"]
+  values = {"critic.factory": "trap.py:f", "critic.url": "", "teacher.factory": "unread.py:f"}
+  assert keys_needing_trust(values) == ["critic.factory"]
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,14 @@ import re
 import pytest
 
 import rl_lm
-from rl_lm import tasks
+from rl_lm import sandbox, tasks
 from rl_lm.commands import datasets, resolve
 from rl_lm.config import changed
 from rl_lm.errors import UserError
-from rl_lm.rewards import sandbox
 from rl_lm.types import Outcome
 from tests.helpers import needs_extra
 from tests.rewards.episodes import episode, totals
-from tests.rewards.test_sandbox import needs_sandbox
+from tests.test_sandbox import needs_sandbox
 
 SUMS = "gym.chain_sum(max_terms=2, max_digits=1)"
 
@@ -52,6 +51,7 @@ def test_generators_and_levels_take_turns():
   examples = tasks.generate("gym.chain_sum+gym.leg_counting", "train", 4, levels=(1, 3))
   found = [(example.fields["generator"], example.fields["level"]) for example in examples]
   assert found == [("chain_sum", 1), ("chain_sum", 3), ("leg_counting", 1), ("leg_counting", 3)]
+  assert len({example.id for example in examples}) == len({e.prompt for e in examples}) == 4
   assert len(examples[2].prompt) < len(examples[3].prompt)
 
 
@@ -114,6 +114,15 @@ def test_verifiers_that_accept_or_fail_on_nonsense_give_it_nothing(name):
   assert totals(grade(example, example.answer, "perhaps")) == [1, 0]
 
 
+@pytest.mark.parametrize(
+  ("name", "cheat"),
+  [("puzzle24", "6*4*1*1"), ("spell_backward(min_word_len=9, max_word_len=9)", "{} or not")],
+)
+def test_known_flaws_in_verifiers_earn_nothing(name, cheat):
+  example = first(name)
+  assert totals(grade(example, example.answer, cheat.format(example.answer))) == [1, 0]
+
+
 @needs_sandbox
 def test_an_evaluated_answer_can_harm_neither_files_nor_later_grades(tmp_path):
   example, trap = first("spiral_matrix"), tmp_path / "made"
@@ -137,5 +146,7 @@ def test_without_a_sandbox_only_verifiers_that_evaluate_are_refused(monkeypatch)
   monkeypatch.delenv(sandbox.OPT_OUT, raising=False)
   reward = resolve.reward_of(configured())
   reward.check_gold([first("basic_arithmetic")])
-  with pytest.raises(UserError, match=r"gym\.countdown runs what the model writes"):
+  with pytest.raises(UserError, match=r"gym\.countdown runs model-written"):
     reward.check_gold([first("basic_arithmetic"), first("countdown")])
+  with pytest.raises(UserError, match=r"The generator of gym\.codeio"):
+    first("codeio")

@@ -50,7 +50,7 @@ def require(what: str) -> None:
   """Refuses to go on without a sandbox, unless the user has said to. `what` runs the text."""
   if fault() and os.environ.get(OPT_OUT) != "1":
     raise UserError(
-      f"{what} runs what the model writes as Python, and {fault()}. On Debian or Ubuntu, run "
+      f"{what} runs model-written Python, and {fault()}. On Debian or Ubuntu, run "
       f"`apt-get install bubblewrap`. To run it with your own rights instead, set {OPT_OUT}=1."
     )
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from rl_lm import sandbox
 from rl_lm.errors import UserError
-from rl_lm.rewards import sandbox
 
 needs_sandbox = pytest.mark.skipif(bool(sandbox.fault()), reason=sandbox.fault())
 
