@@ -5,7 +5,8 @@
 A prompt such as `3817c=` asks for its digits rotated by a number that the letter stands for. The
 base model was shown the right number always for a third of the letters, 30% of the time for another
 third, and never for the rest. Scripted lessons also taught it to write variants, which in RL it
-does by itself. The teacher is a script that solves the task exactly.
+does by itself. The teacher is a script that solves the task exactly, and its tokens are not
+counted.
 """
 
 import itertools

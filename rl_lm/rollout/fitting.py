@@ -124,6 +124,7 @@ class _MeasuredWhenDrawn(Sequence[Example]):
 
   def __init__(self, name: str, examples: Examples, encode: PromptEncoder, limit: int) -> None:
     self._name, self._examples, self._encode, self._limit = name, examples, encode, limit
+    self.unmeasured = examples  # For a pass over every prompt that should not tokenize them.
     self._dropped: set[int] = set()
     sample = np.random.default_rng(0).choice(len(examples), min(_SAMPLE, len(examples)), False)
     lengths = [_length(examples[index], encode, limit) for index in sample.tolist()]

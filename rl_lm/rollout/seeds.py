@@ -28,6 +28,8 @@ class Stream(enum.IntEnum):
   POOL = 15
   VARIANTS = 16
   VARIANT_LESSONS = 17
+  POOL_ORDER = 18
+  AUDITS = 19
   GUIDED = 26
   SELECTION = 27
   COLUMN_ORDERS = 70

@@ -13,6 +13,7 @@ from rl_lm.config import changed
 from rl_lm.errors import UserError
 from rl_lm.model.tokenizer import byte_tokenizer
 from rl_lm.recipes.heapa import scripted
+from rl_lm.recipes.heapa.pool import Pool
 from rl_lm.recipes.heapa.source import HeapSource
 from rl_lm.recipes.heapa.teacher import read_verdict
 from rl_lm.recipes.heapa.variants import read_draft, variant_of
@@ -31,6 +32,7 @@ ENCODE = PromptEncoder(byte_tokenizer(), instruction="Be brief.")
     ("3+4? **Difficulty:** 9.\nProblem: and so", True, ("3+4?", 1.33)),
     ("3+4?\nAnswer: 7\nDifficulty: .1", False, ("3+4?", 0.75)),
     ("3+4?\nAnswer:\nDifficulty: hard", False, ("3+4?\nAnswer:", 1.0)),
+    ("3+4?\n\nProblem: 1+1?\nNew problem: 2+2?", True, ("3+4?", 1.0)),
     ("3+4?", False, ("3+4?", 1.0)),
     ("What is 3+", True, ("", 1.0)),
   ],
@@ -40,22 +42,28 @@ def test_reading_a_draft(text, truncated, draft):
 
 
 @pytest.mark.parametrize(
-  ("reply", "verdict"),
+  ("reply", "outcome", "answer"),
   [
-    (Reply(r"Not \boxed{1} but \boxed{\frac{1}{2}}."), ("accepted", "p", r"\frac{1}{2}")),
-    (
-      Reply("<think>UNSOLVABLE?</think><clean> q </clean>The answer is $7$."),
-      ("accepted", "q", "7"),
-    ),
-    (Reply("$x = 3 + 4 = 7$"), ("accepted", "p", "7")),
-    (Reply(r"UNSOLVABLE, or \boxed{0}"), ("unsolvable", "p", "")),
-    (Reply(r"<clean>Is it \boxed{3}?</clean> Hm."), ("unanswered", r"Is it \boxed{3}?", "")),
-    (Reply("So x = 1", truncated=True), ("unanswered", "p", "")),
-    (Failure("down"), ("failed", "p", "")),
+    (Reply(r"\boxed{\frac{1}{2}}, so \boxed{\frac{1}{2}}."), "accepted", r"\frac{1}{2}"),
+    (Reply("<think>UNSOLVABLE?</think>The answer is $7$."), "accepted", "7"),
+    (Reply("$x = 3 + 4 = 7$"), "accepted", "7"),
+    (Reply(r"It is unsolvable, or \boxed{0}"), "unsolvable", ""),
+    (Reply(r"\boxed{2} and \boxed{3}"), "unanswered", ""),
+    (Reply("So x = 3 or x = 5"), "unanswered", ""),
+    (Reply("The answer is not unique."), "unanswered", ""),
+    (Reply("So x = 1", truncated=True), "unanswered", ""),
+    (Reply(r"<clean>Add 3 and 4: 7.</clean> \boxed{7}"), "reworded", ""),
+    (Reply(r"Between <clean> and </clean>. \boxed{7}"), "reworded", ""),
+    (Failure("down"), "failed", ""),
   ],
 )
-def test_reading_a_verdict(reply, verdict):
-  assert read_verdict("p", reply)[:3] == verdict
+def test_reading_a_verdict(reply, outcome, answer):
+  assert read_verdict("Add 3 and 4.", reply)[:3] == (outcome, "Add 3 and 4.", answer)
+
+
+def test_the_teacher_may_trim_a_variant():
+  verdict = read_verdict("Sure! Add 3\nand 4. I get 8.", Reply(r"<clean> Add 3 and 4. </clean>= 7"))
+  assert verdict[:3] == ("accepted", "Add 3 and 4.", "7")
 
 
 def test_a_variant_has_its_originals_form_and_no_stale_column():
@@ -67,6 +75,9 @@ def test_a_variant_has_its_originals_form_and_no_stale_column():
     "a:1/variant-5", new, "3", {"prompt": new, "gold": {"n": 3}, "text": "1+2?"}
   )
   assert chat[1]["content"] == "1+1?"
+  assert variant_of(Example("", "p", "2", {"unit": "m"}), 1, "", "", ["unit"]).fields == {
+    "unit": "m"
+  }
 
 
 class Teacher:
@@ -96,8 +107,10 @@ class Loop:
         config=config,
         encode=ENCODE,
         held_out=lambda: [Example("t", [{"role": "user", "content": "Held out?"}])],
-        **{"variant_prompt": "~{problem}", "variant_opening": "!", **options},
+        **{"variant_prompt": "~{problem}", "variant_opening": "!", "audits": 0, **options},
       )
+    self.shuffled = self.source.pool  # The tests read better with the prompts in their order.
+    self.source.pool = Pool(prompts, options.get("capacity", 999))
 
   def _generate(self, requests, sampling):
     asked = [re.fullmatch("~(.*)!", ENCODE.tokenizer.decode(r.prompt))[1] for r in requests]
@@ -146,19 +159,62 @@ def test_training_goes_on_while_the_teacher_works_and_its_verdicts_come_at_the_d
 
 
 def test_what_repeats_a_prompt_or_fails_a_check_is_rejected():
-  written = ["P 1", "$held$ out", "new", "new", "x" * 30, "", "bad", "vague", "worded", "slow"]
-  loop = Loop(prompts=30)
-  loop.write = lambda problem: written[int(problem[1:]) % 10]
+  written = [
+    "P 1",
+    "$held$ out",
+    "new",
+    "new",
+    "x" * 30,
+    "",
+    "bad",
+    "vague",
+    "So, Held out?",
+    "slow",
+  ]
+  written += ["1? The answer is 1."]
+  loop = Loop(prompts=33)
+  loop.write = lambda problem: written[int(problem[1:]) % 11]
   loop.teacher.replies = {
     "bad": Reply("UNSOLVABLE"),
     "vague": Reply("Hm."),
-    "worded": Reply(r"<clean>Held out?</clean> \boxed{1}"),
+    "So, Held out?": Reply(r"<clean>Held out?</clean> \boxed{1}"),
     "slow": Failure("late"),
   }
-  last = loop.run(3, count=10)[-1]
+  last = loop.run(3, count=11)[-1]
   counts = dict(accepted=1, duplicate=4, too_long=1, empty=1, unsolvable=1, unanswered=1, failed=1)
-  assert {name: last[name] for name in counts} == counts
-  assert loop.teacher.asked[:6] == ["new", "new", "bad", "vague", "worded", "slow"]
+  assert {name: last[name] for name in counts} == counts and last["gives_answer"] == 1
+  assert loop.teacher.asked[:6] == ["new", "new", "bad", "vague", "So, Held out?", "slow"]
+
+
+def test_the_first_pass_is_in_an_order_that_the_seed_gives():
+  pools = [Loop(prompts=20, keys={"seed": seed}).shuffled for seed in (0, 0, 1)]
+  first, again, other = (pool.draw(20, np.random.default_rng(0)) for pool in pools)
+  assert sorted(first) == sorted(other) != first == again != other
+
+
+def test_the_teacher_is_audited_on_the_first_steps(caplog):
+  loop = Loop(prompts=40, audits=4)
+  assert [step.get("teacher_right") for step in loop.run(7)] == [None, None, 0, 0, 0, 0, None]
+  assert caplog.text.count("The teacher solved 0 of the 4") == 1
+  loop = Loop(audits=1)
+  loop.teacher.replies = {f"p{n}": Reply(r"\boxed{1}") for n in range(4)}
+  assert loop.run(3)[-1]["teacher_right"] == 1
+
+
+def test_it_warns_of_a_run_too_short_for_the_heaps_and_of_rewards_out_of_range(caplog):
+  loop = Loop(prompts=16, keys={"rl.steps": 3}, variants=0)
+  loop.run(1)
+  assert not caplog.text
+  loop.observe(loop.draw(), rewards=(-1, 1))
+  Loop(prompts=17, keys={"rl.steps": 3})
+  assert "A reward of -1 lies outside" in caplog.text and "takes 3 steps" in caplog.text
+
+
+def test_it_warns_once_if_no_variant_is_accepted(caplog):
+  loop = Loop(prompts=64)
+  loop.write = lambda problem: problem
+  loop.run(5, count=16)
+  assert caplog.text.count("No variant has been accepted") == 1 and "duplicate" in caplog.text
 
 
 def test_a_teacher_that_keeps_failing_stops_the_run():
@@ -246,19 +302,16 @@ def test_lessons_are_asked_as_variants_are_and_demonstrations_as_before(monkeypa
   assert {read_draft(example.answer, False) for example in job.demonstrations[2:]} <= allowed
 
 
-class Rewording:
-  """Makes one of a few problems of whatever a random model wrote. Three of them are held out."""
-
-  def generate(self, prompts, **_):
-    numbers = [6 + sum(prompt[0]["content"].encode()) % 9 for prompt in prompts]
-    return [Reply(rf"<clean>{n}+{n}=</clean> \boxed{{{2 * n}}}") for n in numbers]
+def a_sum(text, truncated):
+  """Reads whatever a random model wrote as one of a few problems. Three of them are held out."""
+  return "{0}+{0}=".format(6 + sum(text.encode()) % 9), 1.25
 
 
 def test_a_run_with_refills_and_stale_batches_resumes_exactly_from_within_a_step(
   tmp_path, monkeypatch
 ):
   config = small_config(tmp_path).unlock()
-  config.teacher = {**rl_lm.load_config("heapa").teacher, "factory": f"{__name__}:Rewording"}
+  config.teacher = {**rl_lm.load_config("heapa").teacher, "factory": f"{__name__}:Teacher"}
   config = changed(
     config,
     {
@@ -273,8 +326,7 @@ def test_a_run_with_refills_and_stale_batches_resumes_exactly_from_within_a_step
       "eval.max_examples": 1,
     },
   )
-  # A random model neither stops nor rates its variant.
-  monkeypatch.setattr("rl_lm.recipes.heapa.variants.read_draft", lambda text, _: (text, 1.25))
+  monkeypatch.setattr("rl_lm.recipes.heapa.variants.read_draft", a_sum)
   monkeypatch.setattr(HeapSource, "get_state", lambda self: pytest.fail("It copies the pool."))
   threads = set(threading.enumerate())
   rl_lm.train(config, whole := tmp_path / "whole")

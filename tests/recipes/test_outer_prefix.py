@@ -98,7 +98,8 @@ def test_the_coin_is_tossed_for_each_visit_and_leaves_the_order_alone():
 
 
 def test_the_source_keeps_state_only_if_the_one_inside_does():
-  inner = types.SimpleNamespace(get_state=lambda: 3, set_state=print)
+  inner = types.SimpleNamespace(get_state=lambda: 3, set_state=print, snapshot_state=list)
+  assert PrefixedSource(inner, str, 0.2).snapshot_state is list
   assert PrefixedSource(inner, str, 0.2).get_state() == 3
   assert isinstance(PrefixedSource(inner, str, 0.2), Stateful)
   assert not isinstance(PrefixedSource(UniformSource([]), str, 0.2), Stateful)

@@ -21,11 +21,12 @@ Difficulty: 1.1
 Problem: {problem}"""
 VARIANT_OPENING = "New problem:"
 TEACHER_PROMPT = """\
+If the problem below is not a complete problem with one answer, reply UNSOLVABLE. If it comes with \
+anything else, such as a solution, first copy the problem alone between <clean> and </clean>.
+
 {problem}
 
-If this is not a complete problem with one answer, reply UNSOLVABLE. If it comes with anything \
-else, such as a solution, first copy the problem alone between <clean> and </clean>. Solve it \
-briefly, and end with the final answer in \\boxed{}."""
+Solve the problem briefly, and end with "The answer is" and the answer in \\boxed{}."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Options:
   teacher_tokens: int = 1024
   teacher_prompt: str = TEACHER_PROMPT
   delay: int = 1
+  audits: int = 16
+  keep_columns: tuple[str, ...] = ()
 
   @classmethod
   def checked(cls, options: Mapping[str, Any], config: ConfigDict, prompts: int) -> "Options":
@@ -74,6 +77,8 @@ class Options:
       ("teacher_tokens", given.teacher_tokens >= 1, "at least 1"),
       ("teacher_prompt", PROBLEM in given.teacher_prompt, f"a text with {PROBLEM} in it"),
       ("delay", given.delay >= 1, "at least 1"),
+      ("audits", given.audits >= 0, "0 or more"),
+      ("keep_columns", all(isinstance(x, str) for x in given.keep_columns), "a tuple of names"),
     ):
       if not fine:
         raise UserError(f"heapa.{name} is {getattr(given, name)!r}, but must be {wanted}.")

@@ -41,12 +41,25 @@ class Pool:
     originals: How many records it starts with, all unscored.
     capacity: The most that the queue and the heaps hold together.
     low_fraction: The share of the scored records that lies below the boundary.
+    random: Shuffles the queue. Without it the records queue by number.
   """
 
-  def __init__(self, originals: int, capacity: int, low_fraction: float = 0.5) -> None:
+  _table: np.ndarray
+  _size: int  # The table's later rows are spare.
+  _turns: int
+  _evicted: int
+  _archive: list[int]
+
+  def __init__(
+    self,
+    originals: int,
+    capacity: int,
+    low_fraction: float = 0.5,
+    random: np.random.Generator | None = None,
+  ) -> None:
     self._capacity, self._low_fraction = capacity, low_fraction
     table = np.full(originals, np.array((Place.COLD, 0, math.nan, NO_ID, 1.0), _RECORD))
-    table["turn"] = np.arange(originals)
+    table["turn"] = random.permutation(originals) if random else np.arange(originals)
     self._index(table, turns=originals, evicted=0)
 
   def __len__(self) -> int:

@@ -56,6 +56,13 @@ def teach_variants(job: Job, *, lessons: float = 0.0) -> dict[str, Any]:
   return rlvr(dataclasses.replace(job, encode=without_wording(job.encode), demonstrations=shown))
 
 
+vars(teach_variants)["warm_start_keys"] = (
+  "teach_variants.",
+  "heapa.variant_prompt",
+  "heapa.variant_opening",
+)
+
+
 def nudged(problem: str, random: np.random.Generator) -> str:
   """Changes one digit, and rates a larger number as harder."""
   place = random.choice([digit.start() for digit in _DIGIT.finditer(problem)])

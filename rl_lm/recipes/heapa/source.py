@@ -1,7 +1,9 @@
 """HeaPA's step: take in checked variants, refill, draw at the boundary, and write new variants."""
 
 import collections
+import functools
 import hashlib
+import itertools
 import json
 import math
 import re
@@ -11,25 +13,35 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm import hosts
 from rl_lm.checkpoints import files
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.errors import UserError
+from rl_lm.recipes.heapa.advice import Advice, warn
 from rl_lm.recipes.heapa.options import Options
 from rl_lm.recipes.heapa.pool import Place, Pool
 from rl_lm.recipes.heapa.scripted import teacher_of
-from rl_lm.recipes.heapa.teacher import Teacher, Verdict
-from rl_lm.recipes.heapa.variants import Writer, problem_of, variant_of
+from rl_lm.recipes.heapa.teacher import Teacher, Verdict, agrees
+from rl_lm.recipes.heapa.variants import Writer, gives_answer, problem_of, variant_of
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seams import Handle
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.run import Run
 from rl_lm.types import Example, Group
 
-_OUTCOMES = ("accepted", "empty", "duplicate", "too_long", "unsolvable", "unanswered", "failed")
+_OUTCOMES = (
+  "accepted",
+  "empty",
+  "duplicate",
+  "too_long",
+  "gives_answer",
+  "unsolvable",
+  "reworded",
+  "unanswered",
+  "failed",
+)
 
 
 class _Pending(NamedTuple):
@@ -71,10 +83,12 @@ class HeapSource:
     self._teacher: Teacher | None = None
     if given.variants:
       self._teacher = Teacher(teacher_of(config), given.teacher_prompt, given.teacher_tokens)
-      self._given = {_key(problem_of(e)) for found in (examples, held_out()) for e in found}
+      known = itertools.chain(getattr(examples, "unmeasured", examples), held_out())
+      self._given = {_key(problem_of(example)) for example in known}
     wording = given.variant_prompt, given.variant_opening
     self._writer = Writer(encode, *wording, given.variant_tokens, config.rollout.temperature)
-    self.pool = Pool(len(examples), given.capacity, given.low_fraction)
+    order = np.random.default_rng((config.seed, Stream.POOL_ORDER))
+    self.pool = Pool(len(examples), given.capacity, given.low_fraction, order)
     self._variants: list[tuple[int, str, str]] = []  # Its original, its problem and its answer.
     self._accepted: set[bytes] = set()
     self._step, self._failures_in_a_row = -1, 0
@@ -82,6 +96,7 @@ class HeapSource:
     self._parents: list[tuple[int, float]] = []  # Observed since variants were last written.
     self._pending: dict[int, list[_Pending]] = {}  # By the step that takes them in.
     self._verdicts: dict[int, Callable[[], list[Verdict]]] = {}
+    self._advice = Advice(config, given, examples)
     self._counts: dict[str, float] = collections.defaultdict(int)
 
   def examples(self, count: int, run: Handle) -> list[Example]:
@@ -116,6 +131,7 @@ class HeapSource:
     for episode in episodes:
       if episode.score.total is not None and not episode.off_policy:
         rewards[episode.example.id].append(episode.score.total)
+    self._advice.see_rewards(episodes)
     wrong, right = self._options.reward_range
     for record, name in ids.items():
       if self.pool.place(record) == Place.DRAWN:  # A repeat may have come back before.
@@ -185,7 +201,15 @@ class HeapSource:
   def _ask_teacher(self) -> None:
     for step, batch in self._pending.items():
       if self._teacher and step not in self._verdicts:
-        self._verdicts[step] = self._teacher.begin([v.problem for v in batch if not v.fault])
+        problems = [variant.problem for variant in batch if not variant.fault]
+        self._verdicts[step] = self._teacher.begin([*problems, *map(problem_of, self._audit(step))])
+
+  def _audit(self, step: int) -> list[Example]:
+    """Returns a training example to test the teacher on, for each of the first steps."""
+    if step - self._options.delay > self._options.audits:
+      return []
+    random = np.random.default_rng((self._config.seed, Stream.AUDITS, step))
+    return [self._originals[int(random.integers(len(self._originals)))]]
 
   def _take_in(self, run: Run) -> None:
     """Waits for the verdicts that are due and takes no others, so the clock decides nothing."""
@@ -198,9 +222,11 @@ class HeapSource:
     answered, lines = iter(verdicts), []
     for parent, parent_score, written, difficulty, fault in self._pending.pop(run.step):
       verdict = Verdict(fault, written) if fault else next(answered)
-      # The teacher may have reworded it, and a twin may have come in meanwhile.
-      if verdict.outcome == "accepted" and (fault := self._fault(parent, verdict.problem, run)):
-        verdict = verdict._replace(outcome=fault)
+      # The teacher may have trimmed it, and a twin may have come in meanwhile.
+      if verdict.outcome == "accepted":
+        leaks = gives_answer(verdict.problem, self._originals[self._original_of(parent)])
+        fault = "gives_answer" if leaks else self._fault(parent, verdict.problem, run)
+        verdict = verdict._replace(outcome=fault or "accepted")
       line = {"parent": self._example(parent).id, "written": written, "difficulty": difficulty}
       if verdict.outcome == "accepted":
         self._variants.append((self._original_of(parent), verdict.problem, verdict.answer))
@@ -208,6 +234,11 @@ class HeapSource:
         line["example"] = self._example(self.pool.add_child(parent, parent_score, difficulty)).id
       self._counts[verdict.outcome] += 1
       lines.append(json.dumps(line | verdict._asdict()) + "\n")
+    for example, verdict in zip(self._audit(run.step), answered, strict=True):
+      if (right := hosts.on_first(functools.partial(agrees, verdict, example.answer))) is not None:
+        self._counts["teacher_right"] = int(right)
+        self._advice.see_audit(right)
+    self._advice.see_variants(lines, len(self._variants))
     if self._folder:
       files.write_bytes(self._folder / f"{run.step + 1}.jsonl", "".join(lines).encode())
 
@@ -232,8 +263,7 @@ class HeapSource:
         f"{report}\nThat makes {self._failures_in_a_row} whole batches in a row. Mend it, and the "
         "same command goes on. To go on without those variants, add --config.reward.patience=0."
       )
-    if hosts.is_first():
-      logging.warning("%s", report)
+    warn(report)
 
   def _original_of(self, record: int) -> int:
     return record if (place := record - len(self._originals)) < 0 else self._variants[place][0]
@@ -242,7 +272,9 @@ class HeapSource:
     if (place := record - len(self._originals)) < 0:
       return self._originals[record]
     original, problem, answer = self._variants[place]
-    return variant_of(self._originals[original], place + 1, problem, answer)
+    return variant_of(
+      self._originals[original], place + 1, problem, answer, self._options.keep_columns
+    )
 
 
 def _key(problem: str) -> bytes:

@@ -8,12 +8,12 @@ from rl_lm import hosts
 from rl_lm.errors import UserError
 from rl_lm.recipes.heapa.options import PROBLEM
 from rl_lm.rewards.judges import Failure, Judge, Reply, quoted
-from rl_lm.rewards.maths import boxes, is_whole_gold
+from rl_lm.rewards.maths import boxes, is_whole_gold, math_correct
 from rl_lm.rollout.workers import Worker
 
 _CLEAN = re.compile(r"<clean>(.*?)</clean>", re.DOTALL)
-_STATED = re.compile(r"(?i)\banswer(?: is:?|:)[\s*]*([^\n]{1,80}?)[\s*.]*\Z")
-_RESULT = re.compile(r"=\s*(-?[0-9]+(?:[./][0-9]+)?)[\s$.]*\Z")
+_STATED = re.compile(r"(?i)(?:=|\banswer(?: is:?|:))[\s*$]*(-?[0-9]+(?:[./][0-9]+)?)[\s*$.]*\Z")
+_SEVERAL = re.compile(r"[0-9$] (?:or|and) [^\n]{0,12}\Z")
 
 
 class Verdict(NamedTuple):
@@ -67,16 +67,30 @@ class Teacher:
 
 
 def read_verdict(problem: str, reply: Reply | Failure) -> Verdict:
-  r"""Takes the last `\boxed{}`, or else what follows a closing "=" or "answer is"."""
+  r"""Takes the one answer in `\boxed{}`, or else a number after a closing "=" or "answer is"."""
   if isinstance(reply, Failure):
     return Verdict("failed", problem, reply=reply.cause)
-  text = reply.text.rpartition("</think>")[2]
-  if "UNSOLVABLE" in text:
+  text = reply.text.rpartition("</think>")[2].strip()
+  if "unsolvable" in text.lower():
     return Verdict("unsolvable", problem, reply=reply.text)
   if clean := _CLEAN.search(text):
-    problem, text = clean[1].strip() or problem, text[clean.end() :]
-  stated = _RESULT.search(text) or _STATED.search(text)
-  answer = (boxes(text) or [stated[1].strip("$ ") if stated else ""])[-1]
-  if reply.truncated or not is_whole_gold(answer):
+    copied, whole = ("".join(part.split()) for part in (clean[1], problem))
+    # A weak teacher puts its solution there, or a word of the request.
+    if copied not in whole or len(copied) < min(len(whole), 5):
+      return Verdict("reworded", problem, reply=reply.text)
+    problem, text = clean[1].strip(), text[clean.end() :]
+  stated = None if _SEVERAL.search(text) else _STATED.search(text)
+  answer, *others = set(boxes(text)) or [stated[1] if stated else ""]
+  if reply.truncated or others or not is_whole_gold(answer):
     return Verdict("unanswered", problem, reply=reply.text)
   return Verdict("accepted", problem, answer, reply.text)
+
+
+def agrees(verdict: Verdict, gold: str | None) -> bool | None:
+  """Whether its answer is the gold one, or None if either is missing."""
+  if verdict.outcome != "accepted" or gold is None:
+    return None
+  try:
+    return verdict.answer == gold or math_correct(rf"\boxed{{{verdict.answer}}}", gold)
+  except UserError:  # The run's own reward may read answers that are no mathematics.
+    return None

@@ -13,10 +13,12 @@ from rl_lm.training.run import Run
 from rl_lm.types import Example
 
 _EASIEST, _HARDEST = 0.75, 1.33
-# A solution would give the answer away, so the problem ends where one begins.
+# A solution would give the answer away, so the problem ends where one begins, or the next.
 _END = re.compile(
   r"(?im)\bdifficulty[ *]*:|^[ *#]*(?:solution|answer)[ *]*:(?=\s*+(?!difficulty)\S)"
+  r"|(?<=\S)\s*\n[ *#]*(?:new )?problem[ *]*:"
 )
+_ANSWER = re.compile(r"(?i)\\boxed\s*\{\s*[^\s}]|\banswer(?: is|[ *]*:)\s*\S")
 _RATING = re.compile(r"(?i)\bdifficulty[ *]*:[\s*]*([0-9]*\.?[0-9]+)")
 
 
@@ -74,17 +76,24 @@ def read_draft(text: str, truncated: bool) -> tuple[str, float]:
   return problem.strip(), min(max(float(rating[1]), _EASIEST), _HARDEST) if rating else 1.0
 
 
+def gives_answer(problem: str, original: Example) -> bool:
+  """Whether it states an answer in a way that the original's own wording does not explain."""
+  return len(_ANSWER.findall(problem)) > len(_ANSWER.findall(problem_of(original)))
+
+
 def problem_of(example: Example) -> str:
   """Returns the text that a variant replaces: the prompt, or a chat's last user message."""
   prompt = example.prompt
   return prompt if isinstance(prompt, str) else prompt[_last_question(prompt)]["content"]
 
 
-def variant_of(original: Example, number: int, problem: str, answer: str) -> Example:
+def variant_of(
+  original: Example, number: int, problem: str, answer: str, keep: Sequence[str] = ()
+) -> Example:
   """Returns an example in the original's form.
 
-  Columns that held the original's prompt or answer hold the new ones. The others are left out,
-  since a reward that read a stale solution would go wrong unseen.
+  Columns that held the original's prompt or answer hold the new ones. Of the others only those in
+  `keep` stay, since a reward that read a stale solution would go wrong unseen.
   """
   prompt: Any = problem
   if not isinstance(original.prompt, str):
@@ -102,7 +111,9 @@ def variant_of(original: Example, number: int, problem: str, answer: str) -> Exa
         new[name] = _like(value, answer)
     return new
 
-  return Example(f"{original.id}/variant-{number}", prompt, answer, rewritten(original.fields))
+  kept = {name: original.fields[name] for name in keep if name in original.fields}
+  fields = rewritten(original.fields) | kept
+  return Example(f"{original.id}/variant-{number}", prompt, answer, fields)
 
 
 def _like(old: Any, answer: str) -> Any:

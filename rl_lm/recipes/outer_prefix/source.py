@@ -29,6 +29,9 @@ class PrefixedSource:
     self.needs_reference = needs_reference(source)
     if isinstance(source, Stateful):
       self.get_state, self.set_state = source.get_state, source.set_state
+    for name in ("snapshot_state", "stop_workers"):
+      if hasattr(source, name):
+        setattr(self, name, getattr(source, name))
 
   def examples(self, count: int, run: Handle) -> list[Example]:
     """Returns the other source's examples. One that has no prefix stays as it is."""
