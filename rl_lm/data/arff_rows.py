@@ -46,7 +46,8 @@ def read_arff(source: str, recognise: Recognise) -> Iterator[Row]:
       if not (tokens := _tokens(text)):
         continue
       if not in_data:
-        in_data = _declare(tokens, attributes)
+        if in_data := _declare(tokens, attributes):
+          nominal = {a.name: a.labels for a in attributes if a.labels}
         continue
       if len(tokens) > 3 and (tokens[-3], tokens[-1]) == ("{", "}"):
         if not weighted:
@@ -55,7 +56,7 @@ def read_arff(source: str, recognise: Recognise) -> Iterator[Row]:
       fields = _sparse(tokens, attributes) if tokens[0] == "{" else _dense(tokens, attributes)
     except UserError as error:
       raise UserError(f"{source}:{line}: {error}") from None
-    yield Row(line, fields)
+    yield Row(line, fields, nominal=nominal)
   if not in_data:
     raise UserError(f"{source} has no @data line, so it is not a whole ARFF file.")
 

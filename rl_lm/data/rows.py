@@ -1,6 +1,6 @@
 """What every reader yields, and the limits that all of them keep."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from rl_lm.errors import UserError
@@ -22,12 +22,14 @@ class Row(NamedTuple):
     fields: Its columns, as plain Python values.
     json_text: Its source if that is JSON, which still shows how its numbers were typed.
     decimal_commas: Whether it has semicolons, as spreadsheets use where a half is written 0,5.
+    nominal: The values that its file declares for a column, by name, as ARFF does.
   """
 
   place: int | str
   fields: dict[str, Any]
   json_text: str = ""
   decimal_commas: bool = False
+  nominal: Mapping[str, Collection[str]] = {}
 
 
 class OddRow(Exception):

@@ -40,6 +40,8 @@ def changed(source: str, rows: Iterable[Row], function: RowFunction) -> Iterator
   odd: dict[str, list[int | str]] = collections.defaultdict(list)
   for row in rows:
     total += 1
+    if total == 1 and hasattr(function, "declare_nominal"):
+      function.declare_nominal(row.nominal)
     try:
       fields = function(row.fields)
     except OddRow as reason:

@@ -3,10 +3,11 @@
 import collections
 import dataclasses
 import decimal
+import functools
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from absl import logging
@@ -18,13 +19,16 @@ from rl_lm.types import Example
 
 _KEY = "table_row"
 _QUESTIONS = {
-  "classification": "What is {target}? Answer with one of: {labels}.",
-  "regression": "What is {target}? Answer with a number, usually from {low} to {high}.",
+  "classification": "What is the value of {target}? Answer with one of: {labels}.",
+  "regression": "What is the value of {target}? Answer with a number, usually {low} to {high}.",
 }
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
-_ROW_NUMBERS = ("", "Unnamed: 0")  # As pandas and R write them. A sorted table leaks through them.
+_DRESSED_NUMBER = re.compile(r"\W{0,2}\d[\d., ]*\W{0,2}")  # Such as 12,5 or $5 or 5%.
+# As pandas and R write them. A sorted table leaks through them.
+_ROW_NUMBERS = ("", "Unnamed: 0")
 _MOST_NUMBERS_AS_LABELS = 10
 _MOST_LABELS = 100
+_FEWEST_IDS = 20
 
 
 class TableRow(NamedTuple):
@@ -114,16 +118,22 @@ class Table:
     self._ignored, self._missing = _listed(ignore), set(_listed(missing))
     self._worked = config.supervised.target_field  # A worked answer would give the target away.
     self._features: list[str] = []
+    self._nominal: dict[str, Collection[str]] = {}
     self._warned = False
 
   def recognise(self, names: Iterable[str]) -> int:
     """Tells the header from a title above it."""
     return int(bool(self._target) and fold_name(self._target) in map(fold_name, names))
 
+  def declare_nominal(self, columns: Mapping[str, Collection[str]]) -> None:
+    """Takes the training file's word that these hold labels, even such as 26 or NA."""
+    if not self._features:
+      self._nominal |= columns
+
   def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
     if not self._features:  # It is yet to be fitted, and data.filter needs the answer even so.
-      target = _column("data.answer_field", self._target, row) if self._target else [*row][-1]
-      return {**row, "prompt": "a row", "answer": self._text(row[target]), _KEY: row}
+      target = _find(self._target or _last(row), row)
+      return {**row, "prompt": "a row", "answer": target and self._text(row, target), _KEY: row}
     if absent := [name for name in self._always if name not in row]:
       raise UserError(f"the training rows have a column {absent[0]!r}, and this row has none.")
     clauses = [
@@ -140,14 +150,16 @@ class Table:
     total, last = 0, ""
     for example in examples:
       row = example.fields[_KEY]
-      total, last = total + 1, last or [*row][-1]
+      total, last = total + 1, last or _last(row)
       counts.update(row.keys())
-      for name, value in row.items():
-        cells[name].add(self._text(value))
+      for name in row:
+        cells[name].add(self._text(row, name))
     values = {name: {text for text in texts if text} for name, texts in cells.items()}
     self._numeric = {name for name in values if all(map(_is_quantity, values[name]))}
+    self._numeric -= self._nominal.keys()
     if not self._named:
       _check_header(values, self._numeric)
+    guessed = not (self._target and self._task)
     self._target = _column("data.answer_field", self._target or last, values)
     left_out = {
       self._target,
@@ -160,18 +172,31 @@ class Table:
       raise UserError(f"data.train has no feature beside its target, {self._target!r}.")
     self._fit_target({self._printed(text, self._target) for text in values[self._target]})
     self._features, self._always = features, [name for name in features if counts[name] == total]
+    if guessed:
+      kind = f"one of {len(self._labels)} labels" if self._labels else "a number"
+      _warn_once(
+        f"The table's target is {self._target!r}, read as {kind}, from {len(features)} features. "
+        "To choose otherwise, set data.answer_field or table.task."
+      )
+    for name in features:
+      if len(values[name]) == total >= _FEWEST_IDS and all(map(str.isdecimal, values[name])):
+        _warn_once(
+          f"{name!r} differs in every row. If it is an id, list it in table.ignore: in a sorted "
+          "table it gives the target away."
+        )
 
   def _fit_target(self, targets: set[str]) -> None:
     name, words = self._target, sorted(text for text in targets if number(text) is None)
     numbers = sorted(targets.difference(words), key=lambda text: (float(text), text))
-    if len(targets) < 2:
+    if len({*words, *map(float, numbers)}) < 2:
       raise UserError(
         f"The target {name!r} has {'only one' if targets else 'no'} value in data.train, so there "
         "is nothing to predict. Check data.answer_field, which by default is the last column."
       )
     many = len(numbers) > max(_MOST_NUMBERS_AS_LABELS, len(words))
     fractions = not words and any(float(text) % 1 for text in numbers)
-    task = self._task or ("regression" if many or fractions else "classification")
+    is_quantity = (many or fractions) and name not in self._nominal
+    task = self._task or ("regression" if is_quantity else "classification")
     if task == "regression":
       if words:
         raise UserError(
@@ -181,11 +206,15 @@ class Table:
       self._labels, self._span = [], float(numbers[-1]) - float(numbers[0])
       facts = {"low": numbers[0], "high": numbers[-1]}
     else:
-      if len(targets) > _MOST_LABELS and not self._task:
+      dressed = sum(bool(_DRESSED_NUMBER.fullmatch(text)) for text in targets)
+      doubtful = len(targets) > _MOST_LABELS or dressed > _MOST_NUMBERS_AS_LABELS
+      if doubtful and not self._task and name not in self._nominal:
         raise UserError(
           f"The target {name!r} has {len(targets)} values, such as {words[0]!r:.60}. Name another "
           "in data.answer_field, write numbers as 1000.5, or set table.task=classification."
         )
+      if len({word.casefold() for word in words}) < len(words):
+        _warn_once(f"Some labels of {name!r} differ only in case. They count as different ones.")
       self._labels, self._span = numbers + words, 0.0
       quote = '"' * any("," in label for label in targets)
       facts = {"labels": ", ".join(f"{quote}{label}{quote}" for label in self._labels)}
@@ -210,15 +239,16 @@ class Table:
     return answer
 
   def _cell(self, row: Mapping[str, Any], name: str) -> str | None:
-    text = self._text(row.get(name))
+    text = self._text(row, name)
     return text and self._printed(text, name)
 
-  def _text(self, value: Any) -> str | None:
-    if is_blank(value):
+  def _text(self, row: Mapping[str, Any], name: str) -> str | None:
+    if is_blank(value := row.get(name)):
       return None
     if isinstance(value, bool | list | dict):
       return json.dumps(value, ensure_ascii=False, default=str)
-    return None if (text := str(value).strip()) in self._missing else text
+    text = str(value).strip()
+    return None if text in self._missing and text not in self._nominal.get(name, ()) else text
 
   def _printed(self, text: str, name: str) -> str:
     """Makes 12500.0 into 12500, but only in a column of numbers: elsewhere 1.10 may be a name."""
@@ -228,6 +258,12 @@ class Table:
     places = max(self._digits - 1 - exact.adjusted(), 0) if exact else 0
     written = f"{exact:z.{places}f}"
     return written.rstrip("0").rstrip(".") if places else written
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+  """A run fits the function again for each set that it reads."""
+  logging.warning("%s", message)
 
 
 def _is_quantity(text: str) -> bool:
@@ -243,13 +279,21 @@ def _filled(template: str, **values: str) -> str:
   return PLACEHOLDER.sub(lambda match: values[match[1]], template)
 
 
-def _column(key: str, name: str, columns: Mapping[str, Any]) -> str:
+def _last(row: Mapping[str, Any]) -> str:
+  """A separator at the end of each line makes one more column, without a name."""
+  return next(filter(None, reversed(list(row))), "")
+
+
+def _find(name: str, columns: Mapping[str, Any]) -> str | None:
   if name in columns:
     return name
-  for column in columns:
-    if fold_name(column) == fold_name(name):
-      return column
-  raise UserError(f"{key} names {name!r}, which is not a column. {suggest(name, columns):.500}")
+  return next((column for column in columns if fold_name(column) == fold_name(name)), None)
+
+
+def _column(key: str, name: str, columns: Mapping[str, Any]) -> str:
+  if (found := _find(name, columns)) is None:
+    raise UserError(f"{key} names {name!r}, which is not a column. {suggest(name, columns):.500}")
+  return found
 
 
 def _check_header(values: Mapping[str, set[str]], numeric: set[str]) -> None:

@@ -14,7 +14,7 @@ from rl_lm.rollout.fitting import fitting
 from rl_lm.rollout.prompts import PromptEncoder
 
 PETS = "age,kind,Is Tame\n3.0,cat,yes\n?,wolf,no\n12, ,yes\n"
-QUESTION = "What is Is Tame? Answer with one of: no, yes."
+QUESTION = "What is the value of Is Tame? Answer with one of: no, yes."
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,7 @@ def test_labels_and_columns_are_those_of_the_training_rows(caplog):
 
 def test_so_is_the_range():
   (example,) = read(targets(2.5, -1.5, "?", 0), targets(100))
-  assert example.prompt == "x: a\nWhat is y? Answer with a number, usually from -1.5 to 2.5."
+  assert example.prompt.endswith("the value of y? Answer with a number, usually -1.5 to 2.5.")
   assert (table_row(example).span, example.answer) == (4, "100")
 
 
@@ -82,12 +82,30 @@ def test_the_task_follows_from_the_targets(values, task, labels):
   assert table_row(read(targets(*values), table__task=task)[0]).labels == labels
 
 
+def test_what_arff_declares_nominal_stays_a_label():
+  classes = [str(n) for n in range(1, 27)]
+  header = f"@attribute land {{NA}}\n@attribute y {{{','.join(classes)}}}\n@data\n"
+  row = table_row(read(header + "".join(f"NA,{y}\n" for y in classes), name="t.arff")[0])
+  assert (row.clauses, row.labels) == (["land: NA\n"], classes)
+
+
+def test_what_was_guessed_is_said_and_so_is_what_looks_wrong(caplog):
+  read("key,size,ok\n" + "".join(f"{n},{n % 3},{'Yy'[n % 2]}\n" for n in range(20)))
+  assert "target is 'ok', read as one of 2 labels, from 2 features" in caplog.text
+  assert "'key' differs in every row" in caplog.text and "'size' differs" not in caplog.text
+  assert "differ only in case" in caplog.text
+
+
 def test_only_columns_of_quantities_are_rounded():
   table = "a,b,c,d,zip,version,y\n1234567.89,0.000123456,-0.0,1e3,02134,1.10,p\n1,1,1,1,1,beta,q\n"
   prompt = read(table, table__digits=3, table__clause="{name}={value} ", table__question="?")[
     0
   ].prompt
   assert prompt == "a=1234568 b=0.000123 c=0 d=1000 zip=02134 version=1.10 ?"
+
+
+def test_a_separator_at_the_end_of_each_line_adds_no_column():
+  assert read(PETS.replace("\n", ",\n"))[0].prompt == read(PETS)[0].prompt
 
 
 def test_a_json_row_may_lack_a_key():
@@ -99,7 +117,9 @@ def test_a_json_row_may_lack_a_key():
 def test_a_table_without_a_header():
   table = "39, Private, <=50K\n50, ?, >50K\n41, Private, <=50K\n"
   prompt = read(table, name="t.data", data__columns="age, work, pay")[1].prompt
-  assert prompt == "age: 50\nwork: missing\nWhat is pay? Answer with one of: <=50K, >50K."
+  assert (
+    prompt == "age: 50\nwork: missing\nWhat is the value of pay? Answer with one of: <=50K, >50K."
+  )
   with pytest.raises(UserError, match="seems to have no header"):
     read(table)
   assert len(read("0,1,2\n0,1,2.0\n5,5,3\n")) == 2
@@ -120,6 +140,7 @@ def test_a_table_without_a_header():
     ([targets(1, "1.0")], {}, "has only one value"),
     ([targets(*range(11), "none")], {}, "a training row has 'none'"),
     ([targets(*(f"n{n}" for n in range(101)))], {}, "has 101 values"),
+    (["x;y\n" + "".join(f"a;{n},5\n" for n in range(11))], {}, "write numbers as 1000.5"),
     ([targets(0.5, 1), targets("high")], {}, "'y' is 'high', which is not a number"),
   ],
 )

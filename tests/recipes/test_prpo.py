@@ -5,11 +5,13 @@ import json
 import math
 import types
 
+import jax
 import numpy as np
 import pytest
 
 import rl_lm
 from rl_lm.checkpoints.warm_starts import describe_warm_start
+from rl_lm.commands.plan.describe import describe_run
 from rl_lm.config import changed
 from rl_lm.data.tabular import TableRow, reordered
 from rl_lm.errors import UserError
@@ -18,7 +20,8 @@ from rl_lm.objectives.advantages import grpo
 from rl_lm.recipes.prpo import ORDER, ColumnOrders, TwoLevelAdvantage, unseen_orders
 from rl_lm.recipes.prpo.grading import TableAnswer, TableFigures
 from rl_lm.recipes.prpo.orders import draw_orders
-from rl_lm.rollout.wrappers import collector_metrics, dynamic_sampling
+from rl_lm.rollout.wrappers import collector_metrics
+from rl_lm.sampling import Sampler
 from rl_lm.types import Example, Outcome, Score
 from tests.commands.conftest import read_lines
 from tests.helpers import episode
@@ -135,8 +138,9 @@ def test_evaluation_meets_the_same_unseen_orders_every_time():
 
 
 def test_bad_settings_are_refused():
+  wrong_way = changed(CONFIG, {"rollout.collector": "dynamic_sampling, column_orders"})
   with pytest.raises(ValueError, match="before dynamic_sampling"):
-    ColumnOrders(dynamic_sampling(right_if_a_is_before_b))
+    ColumnOrders(right_if_a_is_before_b, config=wrong_way)
   with pytest.raises(UserError, match="adds or drops groups"):
     prompts(ColumnOrders(lambda examples, run: []), [row()])
   with pytest.raises(UserError, match=r"Set data\.row_function=table"):
@@ -153,7 +157,10 @@ def test_bad_settings_are_refused():
     *(("good", text, 1) for text in (" Good.", "**good**", "Not 1.\nThe class is: `good`")),
     *(("good", text, 1) for text in ("<think>1</think><answer>good</answer>", r"\boxed{good} so")),
     *((gold, gold, 1) for gold in LABELS),
-    ("1", "Answer: 1.0", 1),
+    *(("good", text, 1) for text in ("good\n\nIt is safe.", "Good. So", "It would be good.")),
+    ("good", "good\nNo, the answer is 1", 0.1),
+    ("1", "1. Look at the row", 0),
+    ("1", "Answer - 1.0", 1),
     ("good", "very good", 0.1),
     ("Ab", "aB", 0.1),
     ("new", "good", 0.1),
@@ -176,8 +183,8 @@ def test_the_reward_of_a_number():
 
 
 def test_a_response_must_be_finished_and_in_the_configs_format():
-  cut = [said(row("1"), text, truncated=True) for text in ("1", "<answer>1</answer> so")]
-  assert [score.total for score in TableAnswer(config=CONFIG)(cut)] == [0, 1]
+  cut = [said(row("1"), text, truncated=True) for text in ("1", "<answer>1</answer> so", "1\nAs")]
+  assert [score.total for score in TableAnswer(config=CONFIG)(cut)] == [0, 1, 1]
   tags = TableAnswer(config=changed(CONFIG, {"reward.answer_format": "tags"}))
   texts = ("1", "<think></think><answer>1</answer>")
   assert [score.total for score in tags([said(row("1"), text) for text in texts])] == [0, 1]
@@ -193,10 +200,13 @@ def test_the_figures():
     answered(row("good"), "good", "good", "good"),
     answered(row("1"), "1", "huh", "huh"),
   ]
-  expected = {"balanced_accuracy": (5 / 6 + 1 / 3) / 2, "agreement": 4 / 9}
+  expected = {"balanced_accuracy": (5 / 6 + 1 / 3) / 2, "agreement": 4 / 9, "best_constant": 2 / 3}
   assert figures(groups, None) == pytest.approx(expected)
   numbers = [answered(row("10", (), 20.0), "14", "15", "huh")]
-  assert figures(numbers, None) == pytest.approx({"nmae": 1.45 / 3, "agreement": 1 / 3})
+  expected = {"nmae": 1.45 / 3, "agreement": 1 / 3, "best_constant": 1}
+  assert figures(numbers, None) == pytest.approx(expected)
+  spread = [[said(row(gold, (), 20.0))] for gold in ("0", "10", "14", "15")]
+  assert figures(spread, None)["best_constant"] == 2 / 4
   repeated = [answered(row(), "good", "good", orders=[(0, 1)] * 2)]
   assert figures(repeated, None)["agreement"] is None
 
@@ -204,6 +214,16 @@ def test_the_figures():
 def test_a_sweep_over_the_wording_shares_no_warm_start():
   worded, weighed = (changed(CONFIG, x) for x in ({"table.question": "?"}, {"prpo.alpha": 1.0}))
   assert describe_warm_start(worded) != describe_warm_start(CONFIG) == describe_warm_start(weighed)
+
+
+def test_a_plan_counts_every_order_of_a_row(monkeypatch):
+  asked = []
+  monkeypatch.setattr(
+    Sampler, "programs", lambda _, params, requests, __: asked.append(requests) or []
+  )
+  config = changed(rl_lm.load_config("prpo:tiny"), {"column_orders.count": 3, "mesh.data": 1})
+  describe_run(config, jax.devices()[:1])
+  assert (len(asked[0]), len({request.prompt for request in asked[0]})) == (8 * 3 * 5, 8 * 3)
 
 
 def test_a_run_fires_the_pooled_term_resumes_exactly_and_evaluates(tmp_path, quick_warm_starts):

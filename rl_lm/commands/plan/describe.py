@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -130,7 +131,9 @@ def _sampling(config: ConfigDict, run: Run, params: PyTree, keep_hidden: bool) -
   training = dataclasses.replace(
     models.training_sampling(config, run.tokenizer), keep_hidden=keep_hidden
   )
-  yield from programs(rollout.prompts_per_step, rollout.group_size, training)
+  wrappers = (names.find("rollout.collector", name) for name in names.listed(rollout.collector))
+  each = math.prod(w.prompts_per_row(config) for w in wrappers if hasattr(w, "prompts_per_row"))
+  yield from programs(rollout.prompts_per_step * each, rollout.group_size, training)
   if config.data.eval or config.data.validation:
     # With fewer samples of a prompt, more prompts lie in the prefix cache.
     count = config.eval.max_examples or _EVALUATION_PROMPTS

@@ -3,12 +3,15 @@ responses both within and across them."""
 
 import dataclasses
 import itertools
+import re
 import zlib
 from collections.abc import Sequence
 
 import numpy as np
 from absl import logging
+from ml_collections import ConfigDict
 
+from rl_lm.config import options_of
 from rl_lm.data.tabular import reordered, table_row
 from rl_lm.errors import UserError
 from rl_lm.objectives.advantages import grpo
@@ -20,6 +23,7 @@ from rl_lm.types import Episode, Example, Group
 
 # The field that says which of its group's orders an episode saw. Equal orders may have two numbers.
 ORDER = "table_order"
+_ORDERS = 4
 
 
 def two_level(rewards: np.ndarray, orders: np.ndarray, alpha: float) -> np.ndarray:
@@ -64,10 +68,19 @@ def order_of(episode: Episode) -> int:
 class ColumnOrders:
   """A collector that samples each row in `count` new orders, and makes one group of them all."""
 
-  def __init__(self, collect: Collector, *, count: int = 4) -> None:
-    _check("column_orders", collect, count)
+  def __init__(
+    self, collect: Collector, *, count: int = _ORDERS, config: ConfigDict | None = None
+  ) -> None:
+    _check_count("column_orders", count)
+    if config and re.search("dynamic_sampling.*column_orders", config.rollout.collector):
+      raise ValueError("List column_orders before dynamic_sampling, which would part its orders.")
     self._collect, self._count = collect, count
     self._seen = 0, 0  # The step, and the rows seen in it: a second try must get new orders.
+
+  @staticmethod
+  def prompts_per_row(config: ConfigDict) -> int:
+    """Tells `--mode=plan` how many prompts the sampler gets for each row."""
+    return options_of(config, "column_orders").get("count", _ORDERS)
 
   def check_examples(self, examples: Sequence[Example]) -> None:
     """Refuses what is not a table, before any weights are loaded."""
@@ -83,13 +96,16 @@ class ColumnOrders:
     return [_pooled(row) for row in _by_row(self._collect, examples, orders, run)]
 
 
-def unseen_orders(collect: Collector, *, count: int = 4) -> Collector:
+def unseen_orders(
+  collect: Collector, *, count: int = _ORDERS, config: ConfigDict | None = None
+) -> Collector:
   """An evaluation's collector: answers each row in `count` orders that training never draws.
 
   The row alone decides which, so every step and seed meets the same. The metric
   `correct_in_file_order` is from one more try, with the columns as the training file has them.
   """
-  _check("unseen_orders", collect, count)
+  _check_count("unseen_orders", count)
+  correct_at = config.eval.correct_at if config else 1.0
 
   def collect_unseen(examples: Sequence[Example], run: Handle) -> list[Group]:
     if (width := _width(examples[0])) < FEWEST_COLUMNS:
@@ -98,7 +114,7 @@ def unseen_orders(collect: Collector, *, count: int = 4) -> Collector:
     orders = [[tuple(range(width)), *draw_orders(width, count, s, held_out=True)] for s in seeds]
     groups: list[Group] = []
     for given, *unseen in _by_row(collect, examples, orders, run):
-      right = [e.score.is_correct(1.0) for e in given if e.score.total is not None]
+      right = [e.score.is_correct(correct_at) for e in given if e.score.total is not None]
       metrics = {"correct_in_file_order": float(np.mean(right))} if right else {}
       groups.append([episode.with_metrics(metrics) for episode in itertools.chain(*unseen)])
     return groups
@@ -109,11 +125,9 @@ def unseen_orders(collect: Collector, *, count: int = 4) -> Collector:
 vars(unseen_orders).update(only_evaluates=True)  # --mode=sample answers once, in the file's order.
 
 
-def _check(name: str, collect: Collector, count: int) -> None:
+def _check_count(name: str, count: int) -> None:
   if count < 1:
     raise ValueError(f"{name}.count must be at least 1, but is {count}.")
-  if getattr(collect, "__name__", "") == "collect_until_full":
-    raise ValueError(f"List {name} before dynamic_sampling, which would part a row's orders.")
 
 
 def _width(example: Example) -> int:

@@ -1,5 +1,6 @@
 """Reads a table's label or number from a response, rewards it, and sums up an evaluation."""
 
+import bisect
 import collections
 import itertools
 import re
@@ -17,7 +18,9 @@ from rl_lm.rollout.seams import Handle
 from rl_lm.types import Episode, Example, Group, Outcome, Score
 
 _BOXED = re.compile(r"\\boxed\{(?:\\text\{([^{}]*)\}|([^{}]*))\}")
-_LEAD_IN = re.compile(r":|\bis\b|####")
+_LEAD_IN = re.compile(r":|\b(?:is|be)\b|####| - ")
+# After a digit, a full stop may number a list.
+_FIRST_END = re.compile(r"\n|(?<=[^\d\s])[.!] ")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?")
 
 
@@ -40,7 +43,7 @@ class TableAnswer:
         f"They are {wrong} and {tolerance}."
       )
     self._find = choose("reward.answer_format", config.reward.answer_format, ANSWER_FORMATS)
-    self._wrong, self._tolerance = wrong, tolerance
+    self._wrong, self.tolerance = wrong, tolerance
 
   def __call__(self, episodes: Group) -> list[Score]:
     return [self._score(episode) for episode in episodes]
@@ -48,10 +51,10 @@ class TableAnswer:
   def read(self, episode: Episode) -> str | float | None:
     """Returns the allowed label or the number that the response gives, if any."""
     labels, text = table_row(episode.example).labels, self._find(episode.text)
-    # What was cut off may have been the rest of a label or number.
-    if isinstance(text, Outcome) or (episode.truncated and "</answer>" not in episode.text):
+    if isinstance(text, Outcome):
       return None
-    found = (_label(c, labels) if labels else _number(c) for c in _candidates(text))
+    cut = episode.truncated and "</answer>" not in episode.text
+    found = (_label(c, labels) if labels else _number(c) for c in _candidates(text, cut))
     return next((answer for answer in found if answer is not None), None)
 
   def same(self, answer: str | float | None, other: str | float | None, row: Example) -> bool:
@@ -60,7 +63,7 @@ class TableAnswer:
       return False
     if table_row(row).labels:
       return answer == other
-    return _error(answer, other, row) <= self._tolerance + 1e-12  # 0.4 - 0.3 is above 0.1.
+    return _error(answer, other, row) <= self.tolerance + 1e-12  # 0.4 - 0.3 is above 0.1.
 
   def _score(self, episode: Episode) -> Score:
     if (answer := self.read(episode)) is None:
@@ -71,7 +74,10 @@ class TableAnswer:
 
 
 class TableFigures:
-  """An evaluation's `agreement` between orders, and its `balanced_accuracy` or `nmae`."""
+  """An evaluation's `agreement` between orders, and its `balanced_accuracy` or `nmae`.
+
+  `best_constant` is the most that `correct` can be with one answer to all of the set's rows.
+  """
 
   def __init__(self, *, config: ConfigDict) -> None:
     self._grader = TableAnswer(config=config, **options_of(config, "table_answer"))
@@ -86,24 +92,37 @@ class TableFigures:
       if first.example.prompt != second.example.prompt
     )
     graded = [(e.example, answer) for row in read for e, answer in row if e.example.answer]
+    rows = [group[0].example for group in groups if group[0].example.answer]
+    shared = {"agreement": agreement, "best_constant": self._best_constant(rows) if rows else None}
     if not table_row(groups[0][0].example).labels:
       # Leaving a malformed response out would reward not answering the hard rows.
       errors = (1.0 if a is None else _error(a, str(row.answer), row) for row, a in graded)
-      return {"nmae": _mean(errors), "agreement": agreement}
+      return {"nmae": _mean(errors), **shared}
     hits = collections.defaultdict(list)
     for row, answer in graded:
       hits[row.answer].append(answer == row.answer)
     recalls = map(statistics.fmean, hits.values())
-    return {"balanced_accuracy": _mean(recalls), "agreement": agreement}
+    return {"balanced_accuracy": _mean(recalls), **shared}
+
+  def _best_constant(self, rows: Sequence[Example]) -> float:
+    kept, answers = table_row(rows[0]), [str(row.answer) for row in rows]
+    if kept.labels:
+      return max(map(answers.count, kept.labels)) / len(rows)
+    values, reach = sorted(map(float, answers)), 2 * self._grader.tolerance * kept.span
+    return max(bisect.bisect(values, x + reach) - i for i, x in enumerate(values)) / len(rows)
 
 
-def _candidates(text: str) -> list[str]:
-  """Returns what may be the answer: the one box, or else the last line or its ending."""
+def _candidates(text: str, cut: bool) -> list[str]:
+  """Returns what may be the answer: the one box, or the last line's ending, or the first words."""
+  first, *rest = _FIRST_END.split(text, maxsplit=1)
+  line = text.rpartition("\n")[2]
   if boxes := {"".join(box) for box in _BOXED.findall(text)}:
     found = [*boxes] * (len(boxes) == 1)
+  elif cut:  # What was cut off may have been the rest of a label or number.
+    found = [first] if rest else []
   else:
-    line = text.rpartition("\n")[2]
-    found = [text, line, *(line[match.end() :] for match in [*_LEAD_IN.finditer(line)][-4:])]
+    endings = (line[match.end() :] for match in [*_LEAD_IN.finditer(line)][-4:])
+    found = [text, line, *endings, first]
   return [form for x in found for form in (x.strip(), x.lstrip(" *`\"'$").rstrip(" *`\"'$.!"))]
 
 
