@@ -46,9 +46,11 @@ def ballots(answers: Sequence[str | Outcome], check: Checker) -> list[int | None
   candidates: list[int] = []
   cast: list[int | None] = []
   for place, answer in enumerate(answers):
-    choice = next((first for first in candidates if same(answer, answers[first])), None)
-    if choice is None and same(answer, answer):
-      candidates.append(choice := place)
+    choice = None
+    if same(answer, answer):  # First, so that a runaway expression costs one deadline, not many.
+      choice = next((first for first in candidates if same(answer, answers[first])), place)
+    if choice == place:
+      candidates.append(place)
     cast.append(choice)
   return cast
 
@@ -74,6 +76,11 @@ class Vote(NamedTuple):
   winner: int | None
   candidates: int
 
+  @property
+  def is_scattered(self) -> bool:
+    """Whether no two of several answers agree, so that the winner is merely the first."""
+    return self.candidates == sum(self.valid) > 1
+
 
 class Voter:
   """Holds a vote whose winner is to be trained towards, so abstaining cannot win it.
@@ -98,12 +105,15 @@ class Voter:
     answer = self._read(episode.text)
     if isinstance(answer, Outcome):
       return Outcome.MALFORMED
-    # The last number before a cut is working. A closed box or answer block is an answer.
-    if episode.truncated and not ("</answer>" in episode.text or boxes(answer)):
-      return Outcome.MALFORMED
-    if self._check is check_math:  # Equal answers are then equal texts, and are compared once.
-      return marked_answer(usual_notation(answer).strip()) or answer
-    return answer
+    in_block = "</answer>" in episode.text
+    if episode.truncated and not (in_block or boxes(answer)):
+      return Outcome.MALFORMED  # The last number before a cut is only working.
+    if self._check is not check_math:
+      return answer
+    if marked := marked_answer(usual_notation(answer).strip()):
+      return marked  # Most equal answers are now equal texts, which are compared once.
+    # Any word equals itself, and "Sure" would be the cheapest way to win every vote.
+    return answer if in_block or any(map(str.isdigit, answer)) else Outcome.MALFORMED
 
   def _check_in_time(self, answer: str, other: str) -> bool | None:
     return call_within(self._seconds, lambda: self._check(answer, other), "reward.checker")

@@ -52,6 +52,8 @@ class Ttrl:
     self._sample = dataclasses.replace(collect, group_size=votes, reward=None)
     self._grade, config = collect.reward, config or default_config()
     self._voter, self._correct_at = Voter(config.reward), config.eval.correct_at
+    if len(getattr(self._grade, "terms", ())) > 1:
+      logging.warning("Only the vote is trained on. No term of reward.name changes an update.")
 
   def __call__(self, examples: Sequence[Example], run: Handle) -> list[Group]:
     sampled = self._sample(examples, run)
@@ -72,20 +74,9 @@ class Ttrl:
     """Also lets the winners vote, since one answer to every prompt would win every vote."""
     votes = list(map(self._voter, groups))
     winners = [g[v.winner] for g, v in zip(groups, votes, strict=True) if v.winner is not None]
-    if not winners:
-      logging.warning(
-        "No response has an answer to vote for, so this step's rewards teach nothing. See "
-        "samples.jsonl, and check rollout.max_new_tokens, reward.answer_format and reward.checker."
-      )
-      return votes, {}
-    labels, prompts = self._voter(winners).candidates, len({e.example.id for e in winners})
-    if labels == 1 and prompts >= _TOO_MANY_ALIKE:
-      logging.warning(
-        "%d different prompts all voted for one answer. If that goes on, the policy has collapsed: "
-        "start again with a lower optimizer.learning_rate, or a stronger model.",
-        prompts,
-      )
-    return votes, {"vote/label_spread": labels / len(winners)}
+    labels = self._voter(winners).candidates
+    _warn_if_void(votes, labels, len({episode.example.id for episode in winners}))
+    return votes, {"vote/label_spread": labels / len(winners)} if winners else {}
 
   def _gold_metrics(
     self, groups: Sequence[Group], votes: Sequence[Vote], run: Handle
@@ -199,5 +190,26 @@ def _vote_metrics(group: Group, vote: Vote) -> dict[str, float]:
     "vote/valid": statistics.fmean(vote.valid),
     "vote/majority": statistics.fmean(vote.agrees),
     "vote/answers": vote.candidates,
+    "vote/scattered": float(vote.is_scattered),
     "vote/tokens_per_prompt": sum(int(episode.chosen.sum()) for episode in group),
   }
+
+
+def _warn_if_void(votes: Sequence[Vote], labels: int, prompts: int) -> None:
+  """`prompts` counts the different ones that got a label, and `labels` the different labels."""
+  if not labels:
+    logging.warning(
+      "No response has an answer to vote for, so this step's rewards teach nothing. See "
+      "samples.jsonl, and check rollout.max_new_tokens, reward.answer_format and reward.checker."
+    )
+  elif 2 * sum(vote.is_scattered for vote in votes) > len(votes):
+    logging.warning(
+      "On most prompts no two answers agree, so the label is merely the first. See in "
+      "samples.jsonl whether the prompts are too hard, or reward.checker compares whole responses."
+    )
+  elif labels == 1 and prompts >= _TOO_MANY_ALIKE:
+    logging.warning(
+      "%d different prompts all voted for one answer. If that goes on, the policy has collapsed: "
+      "start again with a lower optimizer.learning_rate, or a stronger model.",
+      prompts,
+    )

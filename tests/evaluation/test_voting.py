@@ -5,6 +5,7 @@ import pytest
 from rl_lm.config import default_config
 from rl_lm.evaluation.voting import Vote, Voter, ballots, winner
 from rl_lm.rewards.checkers import CHECKERS
+from rl_lm.rewards.timeouts import Overdue
 from rl_lm.rewards.verifier import VerifierError
 from rl_lm.types import Outcome
 from tests.helpers import episode
@@ -46,6 +47,19 @@ def test_a_broken_verifier_is_not_taken_for_a_verdict():
     ballots(["1"], broken)
 
 
+def test_an_answer_that_stalls_the_checker_is_tried_once():
+  stalls = []
+
+  def check(answer, other):
+    if "tower" in (answer, other):
+      stalls.append(other)
+      raise Overdue
+    return answer == other
+
+  assert ballots(["1", "2", "tower", "2", "tower"], check) == [0, 1, None, 1, None]
+  assert stalls == ["tower"]
+
+
 def vote(*texts, truncated=False, **options):
   config = default_config()
   config.reward.update(options)
@@ -57,6 +71,11 @@ def test_equivalent_answers_outvote_the_commonest_text_and_abstaining_has_no_vot
   halves = r"So \boxed{\frac{1}{2}}.", "1+1=2 parts, and the answer is 0.5", r"\fbox{2/4}"
   found = vote(*["I don't know"] * 4, "#### 3", "#### 3", *halves, "no idea at all")
   assert found == Vote([False] * 4 + [True] * 5 + [False], [False] * 6 + [True] * 3 + [False], 6, 2)
+
+
+def test_a_word_is_a_maths_answer_only_if_it_is_marked():
+  found = vote("Sure", "Sure", r"so \boxed{}", "<answer>odd</answer>", r"\boxed{\pi}", "7")
+  assert found.valid == [False] * 3 + [True] * 3
 
 
 def test_a_cut_response_votes_only_with_a_closed_answer():

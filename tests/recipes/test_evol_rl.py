@@ -146,6 +146,7 @@ def test_the_logs_grade_the_label_where_a_row_has_a_usable_answer():
     "vote/valid": 15 / 16,
     "vote/majority": 13 / 16,
     "vote/answers": 1.5,
+    "vote/scattered": 0,
     "vote/tokens_per_prompt": 31 / 4,
     "vote/label_spread": 2 / 4,
     "gold/label_correct": 1 / 2,
@@ -163,6 +164,16 @@ def test_one_label_for_every_prompt_is_warned_of(caplog):
   assert not caplog.messages
   collect(Ttrl, *[["7", "7", str(n)] for n in range(8)])
   assert "8 different prompts all voted for one answer" in caplog.text
+
+
+def test_majorities_of_one_and_ignored_rewards_are_warned_of(caplog):
+  groups = collect(Ttrl, ["1", "2", ""], ["1", "2", "2"], ["1", "", ""])
+  assert [group[0].metrics["vote/scattered"] for group in groups] == [1, 0, 0]
+  assert not caplog.messages
+  collect(Ttrl, ["1", "2", ""], ["1", "2", "3"], ["1", "1", ""])
+  assert "no two answers agree" in caplog.text
+  Ttrl(GroupCollector(None, SamplingParams(1), 2, make_reward("math, binary")))
+  assert "No term of reward.name changes an update" in caplog.text
 
 
 def test_dynamic_sampling_keeps_the_split_votes_whatever_is_right():
