@@ -82,7 +82,8 @@ def test_the_reward_and_its_advantages():
 
 
 def test_without_gold_for_a_dimension_any_grade_that_the_rules_allow_is_right():
-  assert rewards(example(relevance=3), "3343 3433 3443 3243 3223 4444") == [1, 1, 0.8, 0.4, 0, 0]
+  assert rewards(example(relevance=3), "3343 3433 3443 3243 3223 4444") == [1, 1, 0, 0.4, 0, 0]
+  assert rewards(example(relevance=1), "1141 1444") == [1, 0]
   assert rewards(example(relevance=3, category=4), "3433 3443 3333") == [1, 0.4, 0.6]
 
 
@@ -90,6 +91,8 @@ def test_without_gold_for_a_dimension_any_grade_that_the_rules_allow_is_right():
   ("text", "total"),
   [
     ("\n**Relevance:** 2.\nQuery: a lamp\n- attribute: 3\nCategory: 2\nSo\nrelevance:2\n", 1),
+    ("<think>\n</think>\n\n" + response(["2 (a mismatch)", "2", "3", "2"]), 1),
+    (response("2232").replace(": ", "\N{FULLWIDTH COLON}"), 1),
     (f"I think:\n{response('2232')}", None),
     (f"{response('2232')}\nor not", None),
     (f"{response('2232')}\nrelevance: 2", None),
@@ -175,6 +178,12 @@ def test_gold_that_breaks_the_table_is_refused_or_dropped(tmp_path, caplog):
     read(CONFIG, path)
   assert read(changed(CONFIG, {"graded_rows.columns": "category="}), path)[0].answer == "1"
   assert "has no column 'attribute'" in caplog.text
+
+
+def test_a_column_that_the_prompt_leaves_out_is_named(tmp_path, caplog):
+  row = dict(question="shoes", passage="boots", category=2, attribute=3)
+  read(CONFIG, write_rows(tmp_path / "rows.jsonl", [row]))
+  assert "leaves out the columns 'passage'. " in caplog.text
 
 
 def test_the_layouts_of_esci(tmp_path, caplog):
@@ -275,6 +284,20 @@ def test_guided_responses_replace_the_group_under_the_plain_prompt(train_hinted)
   names = ["rate", "unguided_reward", "guided_reward", "guided_spread", "tokens_per_prompt"]
   assert [logged[f"replay/{name}"] for name in names] == pytest.approx([0.5, 0.5, 0.8, 0.2, 4])
   assert logged["completion_tokens"] == 24
+
+
+def test_guided_responses_that_cite_the_hint_are_not_trained_on():
+  def totals(guided):
+    run = Scripted("1111", guided)
+    run.tokenizer = types.SimpleNamespace(
+      decode=lambda ids: response(bytes(ids).decode()).replace(": 4", ": 3\nAs the hint says.")
+    )
+    groups = replay(2)([example()], run)
+    found = [([e.score.total for e in group], group[0].set_aside) for group in groups]
+    return found, rollout_metrics(groups, 0)["replay/cites_hint"]
+
+  assert totals("2222 2242") == ([([0.6], False), ([0, 0], True), ([1], True)], 0.5)
+  assert totals("2242") == ([([0, 0], False), ([1, 1], True)], 1)
 
 
 def test_a_replaced_group_is_not_taken_up_again_by_the_filters():
@@ -403,5 +426,7 @@ def test_a_whole_run_selects_learns_from_guided_responses_and_resumes(tmp_path, 
     rl_lm.train(config, broken)
 
   strict = changed(config, {"taosr_agrl.keep_unsolved": False, "data.filter": "prompt=1 4n|1 6a"})
+  with pytest.raises(UserError, match=r"kept 0 of 2 prompts \(1 (always|never) solved\)"):
+    rl_lm.train(changed(strict, {"taosr_agrl.offline_prompts": 1}), tmp_path / "sampled")
   with pytest.raises(UserError, match=r"kept 0 of 2 prompts \(1 always solved, 1 never solved\)"):
     rl_lm.train(strict, tmp_path / "strict")

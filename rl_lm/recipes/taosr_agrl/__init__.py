@@ -31,6 +31,7 @@ def taosr_agrl(
   *,
   hinted_share: float = 0.25,
   offline_samples: int = 8,
+  offline_prompts: int = 20_000,
   keep_unsolved: bool = False,
   balance: float = 1.0,
 ) -> dict[str, Any]:
@@ -40,14 +41,16 @@ def taosr_agrl(
     job: The run.
     hinted_share: Of the warm start's prompts. A small model must be shown how to use a hint.
     offline_samples: Responses to each prompt. It is dropped if all or none are right. 0 is off.
-    keep_unsolved: Whether it stays if none is.
+    offline_prompts: The most prompts to try so, drawn at random. No other is kept. 0 is all.
+    keep_unsolved: Whether a prompt stays if no response is right.
     balance: The most prompts of one grade, as a multiple of the rarest grade's. 0 is off.
   """
   config = job.config
   check_rows_are_graded(config)
   if not 0 <= hinted_share <= 1:
     raise UserError(f"taosr_agrl.hinted_share is {hinted_share}, but must be from 0 to 1.")
-  table, selection = table_of(config), Selection(offline_samples, keep_unsolved, balance)
+  table = table_of(config)
+  selection = Selection(offline_samples, offline_prompts, keep_unsolved, balance)
   examples = _with_room_for_hints(job, "data.train", job.examples, table)
 
   rl = job.stage("rl", config.rl.steps)
@@ -60,6 +63,9 @@ def taosr_agrl(
   method = job.method_on(Examples(examples[place] for place in selected(job)))
   train_rl(job.run, rl, method, config)
   return job.finish()
+
+
+vars(taosr_agrl).update(warm_start_keys=("taosr_agrl.hinted_share",))
 
 
 def with_some_hints(

@@ -20,6 +20,10 @@ GRADES = {
   for spelling in (word, word[0])
 }
 _PARTS = ("title", "brand", "color", "bullet_point", "bullets", "description")
+COLUMNS = (
+  *("example_id", "query_id", "small_version", "large_version", "split", "__index_level_0__"),
+  *(f"product_{part}" for part in ("id", "locale", "text", *_PARTS)),
+)
 _TAG = re.compile(r"</?(?:b|br|p|i|u|ul|ol|li|em|strong|div|span|h\d)\b[^<>]*>", re.IGNORECASE)
 
 

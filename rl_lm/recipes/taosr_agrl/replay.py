@@ -65,9 +65,14 @@ class GuidedReplay:
       if (mean := wrappers.mean_merit(group)) is not None:
         metrics["replay/unguided_reward"] = mean
       if names:
-        replaced.append(wrappers.set_aside(group))
-        group = next(replays)
-        metrics |= self._describe(group, names)
+        guided = next(replays)
+        # Under the plain prompt, these would teach the policy to cite a hint that is not there.
+        citing = [e for e in guided if e.off_policy and wording.cites_hint(e)]
+        metrics |= self._describe(guided, names) | {"replay/cites_hint": len(citing) / len(guided)}
+        if usable := [e for e in guided if not any(e is other for other in citing)]:
+          replaced.append(wrappers.set_aside(group))
+          group = usable
+        replaced += [wrappers.set_aside(citing)] if citing else []
       batch.append([group[0].with_metrics(metrics), *group[1:]])
     return [[wrappers.flagged(episode) for episode in group] for group in (*batch, *replaced)]
 
@@ -76,7 +81,7 @@ class GuidedReplay:
     if (mean := wrappers.mean_merit(group)) is None or mean > self._threshold:
       return []
     scored = [episode for episode in group if episode.score.total is not None]
-    found = [marks(wording.read(self._table, e), e.example) for e in scored]
+    found = [marks(self._table, wording.read(self._table, e), e.example) for e in scored]
     return [
       name
       for name in telling(self._table, group[0].example)

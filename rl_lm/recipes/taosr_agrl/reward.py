@@ -15,9 +15,16 @@ from rl_lm.rollout.seams import Handle
 from rl_lm.types import Episode, Example, Group, Outcome, Score
 
 
-def marks(reading: Reading, example: Example) -> dict[str, float]:
-  """Returns 1 or 0 for each dimension and for the opening grade, before any gate."""
-  return {name: float(reading.grades.get(name) in gold) for name, gold in gold_of(example).items()}
+def marks(table: RuleTable, reading: Reading, example: Example) -> dict[str, float]:
+  """Returns 1 or 0 for each dimension and for the opening grade, before any gate.
+
+  Grades that the gold leaves open are right only if, together with it, they fit a rule.
+  """
+  gold = gold_of(example)
+  allowed = {name: grade for name, grade in reading.grades.items() if grade in gold[name]}
+  fixed = {name: grades[0] for name, grades in gold.items() if len(grades) == 1}
+  fit = len(fixed) == len(gold) or bool(table.matching(allowed | fixed))
+  return {name: float(name in allowed and (name in fixed or fit)) for name in gold}
 
 
 class RuleReward:
@@ -56,7 +63,7 @@ class RuleReward:
 
   def _score(self, episode: Episode) -> Score:
     table, reading = self._table, read(self._table, episode)
-    right = marks(reading, episode.example)
+    right = marks(table, reading, episode.example)
     follows, agrees = reading.follows(table), reading.agrees(table)
     shaped = sum(weight * right[name] for name, weight in self._weights.items())
     shaped += self._reasoning * (follows and agrees)

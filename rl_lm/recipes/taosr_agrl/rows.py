@@ -18,6 +18,7 @@ from rl_lm.recipes.taosr_agrl.rules import SECTION, RuleTable, as_grade, in_word
 from rl_lm.types import Example, Messages
 
 _GOLD = "gold_grades"
+_OVERALL_COLUMNS = (esci.LABEL, "answer", "label")
 _ABSENT = object()
 
 
@@ -75,6 +76,7 @@ class GradedRows:
     if self._is_first:
       self._is_first = False
       self._warn_of_missing_columns(row)
+      self._warn_of_unused_columns(row)
     rules, possible = self._allowed(tuple(known.items()))
     if not rules:
       raise OddRow("gold grades that break the rules") if self._drop_broken else self._broken(known)
@@ -99,7 +101,7 @@ class GradedRows:
   def _gold(self, row: dict[str, Any], name: str) -> str | None:
     table, column = self._table, self._columns.get(name, name)
     if name == table.overall and name not in self._columns:
-      usual = (name, esci.LABEL, "answer", "label")
+      usual = (name, *_OVERALL_COLUMNS)
       column = next((n for n in usual if _value(row, n) is not _ABSENT), name)
     if not column:
       return None
@@ -129,6 +131,19 @@ class GradedRows:
         *(" or ".join(map(repr, missing)), SECTION),
       )
 
+  def _warn_of_unused_columns(self, row: dict[str, Any]) -> None:
+    """The item may be in one of them, and the model would grade without seeing it."""
+    if self._prompt_field or (shown := _usual_prompt(row)) in ("", "prompt", "messages"):
+      return
+    known = [shown, *self._table.grades, *self._columns.values(), *_OVERALL_COLUMNS]
+    used = set(map(fold_name, [*known, *(esci.COLUMNS if shown == "query" else ())]))
+    if unused := [name for name in row if fold_name(name) not in used]:
+      logging.warning(
+        "The prompt leaves out the columns %s. To show them, set data.prompt_field to a template "
+        "such as '{%s} {%s}'.",
+        *(", ".join(map(repr, unused)), shown, unused[0]),
+      )
+
   def _broken(self, known: Mapping[str, str]) -> UserError:
     overall = self._table.overall
     parts = {name: grade for name, grade in known.items() if name != overall}
@@ -139,8 +154,7 @@ class GradedRows:
     )
 
   def _prompt(self, row: dict[str, Any]) -> str | Messages:
-    usual = (name for name in PROMPT_FIELDS if _value(row, name) is not _ABSENT)
-    field = self._prompt_field or next(usual, "")
+    field = self._prompt_field or _usual_prompt(row)
     if not field:
       raise UserError(f"set data.prompt_field to a template of its columns: {', '.join(row)}.")
     if field == "query" and not self._prompt_field:
@@ -168,6 +182,10 @@ def check_rows_are_graded(config: ConfigDict) -> None:
       f"Rule-aware rewards, hints and figures need data.row_function={SECTION}, but it is "
       f"{config.data.row_function!r}. Start from --config=taosr_agrl."
     )
+
+
+def _usual_prompt(row: dict[str, Any]) -> str:
+  return next((name for name in PROMPT_FIELDS if _value(row, name) is not _ABSENT), "")
 
 
 def _value(row: dict[str, Any], name: str) -> Any:

@@ -28,22 +28,29 @@ class Selection:
   """Has the options of the recipe `taosr_agrl`, which describes them."""
 
   samples: int
+  prompts: int
   keep_unsolved: bool
   balance: float
 
   def __post_init__(self) -> None:
     if self.samples < 0 or self.samples == 1:
       raise UserError(f"taosr_agrl.offline_samples is {self.samples}, but must be 0, or from 2 up.")
+    if self.prompts < 0:
+      raise UserError(f"taosr_agrl.offline_prompts is {self.prompts}, but must be 0 or more.")
     if self.balance and not 1 <= self.balance < math.inf:
       raise UserError(f"taosr_agrl.balance is {self.balance}, but must be 0, or from 1 up.")
 
   def make(self, job: Job, examples: Sequence[Example]) -> None:
     """Chooses among the examples, and saves the choice. The run must hold the starting policy."""
-    kinds = self._kinds(job, examples) if self.samples else ["not sampled"] * len(examples)
+    tried: Sequence[int] = range(len(examples))
+    if self.samples and 0 < self.prompts < len(examples):
+      random = np.random.default_rng((job.run.seed, Stream.SELECTION, 1))
+      tried = sorted(random.choice(len(examples), self.prompts, replace=False).tolist())
+    kinds = self._kinds(job, examples, tried) if self.samples else ["not sampled"] * len(tried)
     unwanted = {"always solved"} | (set() if self.keep_unsolved else {"never solved"})
     classes: dict[str, list[int]] = {}
-    for place, (example, kind) in enumerate(zip(examples, kinds, strict=True)):
-      classes.setdefault(str(example.answer), []).extend([place] * (kind not in unwanted))
+    for place, kind in zip(tried, kinds, strict=True):
+      classes.setdefault(str(examples[place].answer), []).extend([place] * (kind not in unwanted))
     kept = balanced(classes, self.balance, job.run.seed)
     places = sorted(place for own in kept.values() for place in own)
     counts = dict(sorted(collections.Counter(kinds).items()))
@@ -68,7 +75,7 @@ class Selection:
           advice,
         )
 
-  def _kinds(self, job: Job, examples: Sequence[Example]) -> list[str]:
+  def _kinds(self, job: Job, examples: Sequence[Example], tried: Sequence[int]) -> list[str]:
     """Saves them part by part, so that a stopped run goes on where it was."""
     seams = job.method.collector, *job.method.stateful
     own = next(seam for seam in seams if isinstance(seam, GroupCollector))
@@ -79,10 +86,10 @@ class Selection:
     # All but the warm start may still change, and then the saved parts do not apply.
     settings = job.config.to_dict() | {"taosr_agrl": self.samples}
     kinds: list[str] = []
-    with progress_bar("selection", len(examples)) as bar:
-      for number, start in enumerate(range(0, len(examples), PART_SIZE)):
+    with progress_bar("selection", len(tried)) as bar:
+      for number, start in enumerate(range(0, len(tried), PART_SIZE)):
         hosts.check_stop()
-        part = examples[start : start + PART_SIZE]
+        part = [examples[place] for place in tried[start : start + PART_SIZE]]
         key = hashlib.sha256(ascii((settings, part)).encode()).hexdigest()[:16]
         if not files.exists(path := job.workdir.path / _FOLDER / f"part-{number}-{key}.json"):
           if mostly_failed(groups := collect(part, job.run.at_step(number))):

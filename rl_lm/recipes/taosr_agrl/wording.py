@@ -4,11 +4,16 @@ A response opens with the overall grade, grades each dimension, and concludes wi
 grade again. Each is a line such as `category: 2`, and any other lines between them are reasoning.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rl_lm.recipes.taosr_agrl.rules import RuleTable
 from rl_lm.types import Episode, Messages
+
+_EMPTY_THOUGHT = re.compile(r"^\s*<think>\s*</think>")  # Qwen3 begins every reply with one.
+_GLOSS = re.compile(r"\s\([^()]*\)$")
+_HINT = re.compile(r"\bhint", re.IGNORECASE)
 
 
 class Reading(NamedTuple):
@@ -34,8 +39,9 @@ class Reading(NamedTuple):
 
 
 def read(table: RuleTable, episode: Episode) -> Reading:
-  """Case, Markdown's marks and a full stop do not matter."""
-  lines = [_graded(table, line) for line in episode.text.strip().splitlines()] or [None]
+  """Case, Markdown's marks, a full stop and a gloss in brackets do not matter."""
+  text = _EMPTY_THOUGHT.sub("", episode.text).strip()
+  lines = [_graded(table, line) for line in text.splitlines()] or [None]
   stated = {name: [x[1] for x in lines if x and x[0] == name] for name in table.grades}
   grades = {name: stated[name][0] for name in table.dimensions if len(stated[name]) == 1}
   opens, closes = (bool(x and x[0] == table.overall) for x in (lines[0], lines[-1]))
@@ -62,6 +68,11 @@ def hint(gold: Mapping[str, Sequence[str]]) -> str:
   return f"Hint: {', '.join(f'{name} is ' + ' or '.join(gold[name]) for name in gold)}."
 
 
+def cites_hint(episode: Episode) -> bool:
+  """Whether the response speaks of a hint, though its example's prompt does not."""
+  return bool(_HINT.search(episode.text)) and not _HINT.search(str(episode.example.prompt))
+
+
 def followed_by(prompt: str | Messages, text: str) -> str | Messages:
   """Adds a paragraph to a prompt, or to a chat's last user message."""
   if isinstance(prompt, str):
@@ -73,8 +84,9 @@ def followed_by(prompt: str | Messages, text: str) -> str | Messages:
 
 
 def _graded(table: RuleTable, line: str) -> tuple[str, str] | None:
-  label, _, value = line.partition(":")
+  label, _, value = line.replace("\N{FULLWIDTH COLON}", ":").partition(":")
   label = label.strip().lstrip("-#").strip("* \t").casefold()
   name = next((name for name in table.grades if name.casefold() == label), None)
-  grade = name and table.grade(name, value.strip().strip("* ").rstrip(".*"))
+  value = value.strip().strip("* ").rstrip(".*")
+  grade = name and (table.grade(name, value) or table.grade(name, _GLOSS.sub("", value).strip("*")))
   return (name, grade) if name and grade else None
