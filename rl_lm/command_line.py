@@ -48,7 +48,7 @@ _MODE_FLAGS: dict[str, tuple[str, Callable[..., Any], str]] = {
   "budget": ("cascade", flags.DEFINE_integer, "the most queries of one model for one prompt"),
 }
 _NEEDED = {"merge": "base experts", "diagnose": "base experts", "cascade": "models"}
-_SAMPLED = ("rollout.environment", "data.row_function")
+_SAMPLED = ("rollout.environment", "tools.functions", "data.row_function")
 # The keys that can name code, among those that each mode reads.
 _CODE_KEYS = {
   "eval": ("reward.name", "reward.checker", "eval.figures", *_SAMPLED),

@@ -64,6 +64,9 @@ def default_config() -> ConfigDict:
         "max_staleness": 0,
         "source": "uniform",
         "environment": "",
+        "max_turns": 0,
+        "max_observation_tokens": 0,
+        "reply_wait_tokens": 64,
         "collector": "",
         "generator": "",
       },
@@ -296,7 +299,8 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     lambda x: x is None or 0 <= x < math.inf,
     "steps every warmup_steps learning_rate weight_decay max_grad_norm error_penalty top_k "
     "kl_coefficient max_examples eval.temperature groups profile_step measure_spectrum_every "
-    "timeout patience max_staleness rank devices",
+    "timeout patience max_staleness rank devices max_turns max_observation_tokens "
+    "reply_wait_tokens",
   ),
   ("from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32, "seed"),
   ("a finite number", math.isfinite, "correct_at entropy_coefficient"),

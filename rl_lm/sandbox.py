@@ -19,10 +19,13 @@ _SYSTEM = ("/usr", "/bin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc
 _APART = ("--unshare-all", "--new-session", "--as-pid-1", "--cap-drop", "ALL", "--clearenv")
 
 
-def confined(command: Sequence[str], readable: Sequence[Path] = ()) -> list[str]:
+def confined(
+  command: Sequence[str], readable: Sequence[Path] = (), tied: bool = False
+) -> list[str]:
   """Wraps a command line, so that it reads only the system, this Python and `readable`.
 
-  It can write only to an empty /tmp, and has no network and none of the user's variables.
+  It can write only to an empty /tmp, and has no network and none of the user's variables. If
+  `tied`, it is killed when the wrapper is, and also when the thread that started it ends.
   """
   packages = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
   # Not a whole prefix, which may be the user's home or project.
@@ -30,6 +33,7 @@ def confined(command: Sequence[str], readable: Sequence[Path] = ()) -> list[str]
   python = [f"{p}/{part}" for p in prefixes for part in ("bin", "lib", "lib64", "pyvenv.cfg")]
   variables = {"PATH": "/usr/bin:/bin", "HOME": "/tmp", "PYTHONPATH": os.pathsep.join(packages)}
   words = ["bwrap", *_APART, *_scratch_limit(), "--tmpfs", "/tmp", "--chdir", "/tmp"]
+  words += ["--die-with-parent"] * tied
   for path in map(os.path.abspath, (*_SYSTEM, *python, *packages, *readable)):
     words += ["--ro-bind-try", path, path]
   for name, value in (variables | REPEATABLE).items():

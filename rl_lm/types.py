@@ -102,6 +102,7 @@ class Episode:
     seed: That of its request to the sampler, which no other response of the run shares.
     set_aside: Whether its group is logged and shown to the prompt source, but not trained on.
     spent: How many of the context's last tokens are a prefix, which counts against the limit.
+    messages: With an environment, the policy's turns and the replies to them.
   """
 
   example: Example
@@ -119,6 +120,7 @@ class Episode:
   seed: tuple[int, ...] = ()
   set_aside: bool = False
   spent: int = 0
+  messages: Messages = ()
 
   @classmethod
   def given(

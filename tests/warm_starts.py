@@ -35,9 +35,9 @@ def _inputs(run, stage, examples, encode):
 
 
 def share(monkeypatch):
-  def train(run, stage, examples, encode, optimizer, size):
+  def train(run, stage, examples, encode, optimizer, *others):
     if stage.started:
-      return supervised.train_supervised(run, stage, examples, encode, optimizer, size)
+      return supervised.train_supervised(run, stage, examples, encode, optimizer, *others)
     # That folder lasts for the session, and all workers see it.
     kept = Path(os.environ["JAX_COMPILATION_CACHE_DIR"], _inputs(run, stage, examples, encode))
     workdir = stage._workdir.path
@@ -47,7 +47,7 @@ def share(monkeypatch):
     with monkeypatch.context() as patch:
       patch.setattr(jax, "jit", _OPTIMIZING_JIT)
       patch.setattr(supervised, "supervised_objective", _own_objective)
-      supervised.train_supervised(run, stage, examples, encode, copy.copy(optimizer), size)
+      supervised.train_supervised(run, stage, examples, encode, copy.copy(optimizer), *others)
     if not found:
       new = kept.with_suffix(f".{os.getpid()}")
       for part in _PARTS:

@@ -18,14 +18,29 @@ from rl_lm.judge_options import operational_keys
 
 # These change the weights by rounding at most, add to the run, or get it past a failing reward.
 _FREE = (
-  *("rl.steps", "rl.microbatch_tokens", "rollout.max_rows", "model.remat", "mesh."),
+  *(
+    "rl.steps",
+    "rl.microbatch_tokens",
+    "rollout.max_rows",
+    "rollout.reply_wait_tokens",
+    "model.remat",
+    "mesh.",
+  ),
   *("checkpoint.", "log.", "export.", "eval.every", "optimizer.measure_spectrum_every"),
-  *("reward.timeout", "reward.patience", "reward.allow_none"),
+  *(
+    "reward.timeout",
+    "reward.patience",
+    "reward.allow_none",
+    "tools.timeout",
+    "tools.workers",
+    "code.workers",
+  ),
 )
 # Until a later stage has a checkpoint, only what shaped the warm start is fixed.
 WARM_START = (
   *("seed", "recipe", "model.", "supervised.", "data.chat", "data.system_prompt"),
   *("data.instruction", "rollout.max_prompt_tokens", "reward.answer_format", "eval.level_field"),
+  "tools.",
 )
 # What a run leaves if it stops before its first checkpoint. It may then start again.
 _LEFTOVERS = (

@@ -38,14 +38,14 @@ class SavedModel:
     elif name == models.SCRATCH:
       raise UserError("A model from scratch has no weights to ask. Name a trained one's workdir.")
     self._config = changed(config, {"model.name": name, "model.lora.rank": 0})
+    self._environment = resolve.environment_of(config)
     card, self._run, self._encode = models.open_model(
-      self._config, self._trained.workdir if self._trained else None
+      self._config, self._trained.workdir if self._trained else None, self._environment
     )
     sampling = models.evaluation_sampling(config, card.tokenizer)
     if not sampling.temperature or sampling.top_k == 1:  # It would only repeat its abstention.
       sampling = models.training_sampling(config, card.tokenizer)
     self.sampling = sampling
-    self._environment = resolve.environment_of(config)
 
   def fitting(self, name: str, examples: Sequence[Example]) -> Sequence[Example]:
     """Returns the examples whose prompts are short enough for this model."""
@@ -63,7 +63,13 @@ class SavedModel:
   def sampler(self, stream: int) -> Sample:
     """Returns a sampler whose random numbers are new at each call, and unlike other streams'."""
     collector = GroupCollector(
-      self._encode, self.sampling, 1, None, self._environment, Stream.EVALUATION
+      self._encode,
+      self.sampling,
+      1,
+      None,
+      self._environment,
+      Stream.EVALUATION,
+      budget=models.budget_of(self._config),
     )
 
     def sample(examples: Sequence[Example], count: int) -> list[Group]:

@@ -20,7 +20,7 @@ from rl_lm.commands.trained import Trained, load_policy
 from rl_lm.errors import UserError
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.fitting import fitting
-from rl_lm.rollout.seams import Collector
+from rl_lm.rollout.seams import Collector, Environment
 from rl_lm.rollout.seeds import Stream
 from rl_lm.types import Example
 
@@ -32,9 +32,9 @@ def evaluate(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> d
   reward = resolve.reward_of(config, workdir=workdir)
   if trained and (own := trained.inputs["the reward"]) != reward.name and hosts.is_first():
     logging.warning("The run was trained on the reward %s, but reward.name is another.", own)
-  environment = resolve.environment_of(config)
+  environment = _environment(config, trained)
   sets = datasets.read_sets(config, config.data.eval, "test", reward)
-  _, run, encode = models.open_model(config, trained.workdir if trained else None)
+  _, run, encode = models.open_model(config, trained.workdir if trained else None, environment)
   limits = models.prompt_limit(config, run), names.pair_limit(config, training=False)
   sets = {name: fitting(name, found, encode, *limits) for name, found in sets.items()}
   evaluator = resolve.evaluator_of(config, sets, encode, reward, environment, workdir)
@@ -54,12 +54,18 @@ def sample(config: ConfigDict, trained: Trained | None, prompts: Sequence[str] =
     if not config.data.eval:
       raise UserError("There is nothing to answer. Pass --prompt=TEXT or --config.data.eval=FILE.")
     examples = next(iter(datasets.read_sets(config, config.data.eval, "test", None).values()))
-  environment = resolve.environment_of(config)
-  card, run, encode = models.open_model(config, trained.workdir if trained else None)
+  environment = _environment(config, trained)
+  card, run, encode = models.open_model(config, trained.workdir if trained else None, environment)
   examples = fitting("the input", examples, encode, models.prompt_limit(config, run))
   sampling = models.evaluation_sampling(config, card.tokenizer)
   collect: Collector = GroupCollector(
-    encode, sampling, config.eval.samples, None, environment, Stream.EVALUATION
+    encode,
+    sampling,
+    config.eval.samples,
+    None,
+    environment,
+    Stream.EVALUATION,
+    budget=models.budget_of(config),
   )
   wrappers = resolve.wrappers_of(config, "eval.collector", trained.workdir if trained else None)
   for name, wrap in zip(names.listed(config.eval.collector), wrappers, strict=True):
@@ -84,6 +90,15 @@ def export(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> Non
   heads = run.params.get("heads")
   export_model(workdir, card, run.params["policy"], config.export.dtype, source, heads)
   _say(f"{source} is exported to {workdir.hf}")
+
+
+def _environment(config: ConfigDict, trained: Trained | None) -> Environment | None:
+  if trained and "the argument environment" in trained.inputs and hosts.is_first():
+    logging.warning(
+      "The run's environment was given in Python, and this uses the config's. To use the same, "
+      "name it in rollout.environment, or its tools in tools.functions."
+    )
+  return resolve.environment_of(config)
 
 
 def _say(line: str) -> None:

@@ -108,7 +108,9 @@ class MethodParts:
       keep_hidden=objective.needs_sampler_distribution,
     )
     layers: list[Collector] = [
-      GroupCollector(encode, sampling, size, self.reward, self.environment)
+      GroupCollector(
+        encode, sampling, size, self.reward, self.environment, budget=models.budget_of(config)
+      )
     ]
     for wrap in self._wrappers:
       layers.append(wrap(layers[-1]))

@@ -18,7 +18,9 @@ from rl_lm.model.card import ModelCard
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.model.weights import DTYPES, load_weights
+from rl_lm.rollout.conversation import Budget
 from rl_lm.rollout.prompts import PromptEncoder
+from rl_lm.rollout.seams import Environment
 from rl_lm.sampling import SamplingParams
 from rl_lm.training.run import Run
 from rl_lm.types import PyTree
@@ -26,14 +28,17 @@ from rl_lm.types import PyTree
 SCRATCH = "scratch"
 
 
-def open_model(config: ConfigDict, trained: Workdir | None) -> tuple[ModelCard, Run, PromptEncoder]:
+def open_model(
+  config: ConfigDict, trained: Workdir | None, environment: Environment | None = None
+) -> tuple[ModelCard, Run, PromptEncoder]:
   """Returns all of the model but its weights. It is the `trained` workdir's, or `model.name`."""
   _keep_compiled_programs()
   return_compilers_memory()
   meshes, data = make_meshes(config.mesh), config.data
   card = open_card(config, trained)
   run = make_run(config, card.arch, card.tokenizer, *meshes)
-  return card, run, PromptEncoder(card.tokenizer, data.chat, data.system_prompt, data.instruction)
+  wording = data.system_prompt, data.instruction, getattr(environment, "briefing", "")
+  return card, run, PromptEncoder(card.tokenizer, data.chat, *wording)
 
 
 def make_run(
@@ -107,6 +112,11 @@ def training_sampling(config: ConfigDict, tokenizer: Tokenizer) -> SamplingParam
     stop_ids=() if rollout.ignore_eos else tokenizer.stop_ids,
     stop_strings=tuple(rollout.stop_strings),
   )
+
+
+def budget_of(config: ConfigDict) -> Budget:
+  """Returns the limits of a conversation with an environment."""
+  return Budget(*(config.rollout[key] for key in Budget._fields))
 
 
 def evaluation_sampling(config: ConfigDict, tokenizer: Tokenizer) -> SamplingParams:

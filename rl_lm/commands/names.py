@@ -36,6 +36,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "labelled_steps": "recipes.stc.labelled:LabelledSteps",
     "worked_sums": "recipes.stc.sums:worked_sums",
     "graded_rows": "recipes.taosr_agrl.rows:GradedRows",
+    "coding_task": "data.coding:coding_task",
     "multiple_choice": "data.row_functions:multiple_choice",
     "option_sets": "data.option_sets:OptionSets",
     "preference_pair": "data.pairs:preference_pair",
@@ -45,6 +46,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "uniform": "rollout.sources:UniformSource",
     "heapa": "recipes.heapa.source:HeapSource",
   },
+  "rollout.environment": {"tools": "rollout.tools:Tools"},
   "rollout.collector": {
     "resample_flat": "rollout.wrappers:resample_flat",
     "dynamic_sampling": "rollout.wrappers:dynamic_sampling",
@@ -78,6 +80,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
   },
   "reward.name": {
     "none": "rewards.simple:none",
+    "code": "rewards.code:CodeReward",
     "reasoning_gym": "rewards.gym:GymReward",
     "choice_set": "recipes.clarity.rewards:ChoiceSet",
     "consistency": "recipes.clarity.rewards:Consistency",

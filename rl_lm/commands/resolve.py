@@ -12,7 +12,7 @@ from rl_lm import objectives, optim
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import names
 from rl_lm.commands.datasets import Sets
-from rl_lm.commands.models import evaluation_sampling
+from rl_lm.commands.models import budget_of, evaluation_sampling
 from rl_lm.config import default_config
 from rl_lm.errors import UserError, choose
 from rl_lm.programs import build_from, build_once
@@ -152,7 +152,13 @@ def evaluator_of(
     encode = dataclasses.replace(encode, instruction=" ".join(wording))
     sets = {f"{name}_penalty_stated": examples for name, examples in sets.items()}
   free = GroupCollector(
-    encode, sampling, config.eval.samples, reward, environment, Stream.EVALUATION
+    encode,
+    sampling,
+    config.eval.samples,
+    reward,
+    environment,
+    Stream.EVALUATION,
+    budget=budget_of(config),
   )
   plans = {name: (examples, free) for name, examples in sets.items()}
   if config.eval.ban_abstention:

@@ -23,6 +23,7 @@ from rl_lm.evaluation.report import write_report
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.rewards import RewardSpec
+from rl_lm.rollout.conversation import demonstration
 from rl_lm.rollout.seams import Annotator, Collector, Environment, Generator, Hook, PromptSource
 from rl_lm.training.evaluator import Validation
 from rl_lm.training.job import Job
@@ -141,6 +142,8 @@ def _prepare(
     "data.validation": datasets.fingerprint(*validation.values()),
     "supervised.data": datasets.fingerprint(shown),
   }
+  if briefing := getattr(environment, "briefing", ""):
+    inputs["the environment's briefing"] = briefing
   for key, value in flatten(config) if shown else ():
     if key.startswith(warm_start_keys):  # Named so, it is fixed once the warm start has begun.
       inputs[f"supervised.data's setting {key}"] = str(value)
@@ -149,7 +152,11 @@ def _prepare(
   hosts.check_same("their data or rewards. Give each the same files.", lambda: inputs)
   guards.check_same_inputs(folder, inputs)
 
-  card, run, encode = models.open_model(config, folder if folder.has_checkpoint else None)
+  card, run, encode = models.open_model(
+    config, folder if folder.has_checkpoint else None, environment
+  )
+  if check := getattr(environment, "check_model", None):
+    check(encode, examples[0])
   if generator:
     run.generator = generator(run.sampler_decoder, card.tokenizer, run.sampler_mesh)
   limit = models.prompt_limit(config, run)
@@ -175,6 +182,9 @@ def _prepare(
     encode=encode,
     examples=fitted,
     demonstrations=fit("supervised.data", shown),
+    demonstrate=functools.partial(
+      demonstration, encode=encode, environment=environment, budget=models.budget_of(config)
+    ),
     supervised_optimizer=warm_optimizer,
     method=parts.build(fitted, encode, hooks),
     method_on=lambda examples: parts.build(examples, encode, hooks),

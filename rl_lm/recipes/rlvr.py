@@ -27,4 +27,4 @@ def warm_start(job: Job) -> None:
     run.params["policy"] = job.initial_params()
   if stage.steps:
     optimizer, batch_size = job.supervised_optimizer, config.supervised.batch_size
-    train_supervised(run, stage, examples, job.encode, optimizer, batch_size)
+    train_supervised(run, stage, examples, job.encode, optimizer, batch_size, job.demonstrate)

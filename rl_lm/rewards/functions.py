@@ -88,6 +88,8 @@ def _trl_keywords(episodes: Group, logs: _Logs) -> dict[str, Any]:
   }
   if any(example.answer is not None for example in examples):
     columns.setdefault("answer", [example.answer for example in examples])
+  if any(episode.messages for episode in episodes):
+    columns.setdefault("conversations", [list(map(dict, e.messages)) for e in episodes])
   return columns | {
     # Copied, since judges often append the completion to the messages they are given.
     "prompts": [

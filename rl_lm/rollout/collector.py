@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
-from rl_lm import hosts
 from rl_lm.errors import UserError
 from rl_lm.model.tokenizer import Tokenizer
+from rl_lm.rollout.conversation import Budget, Conversation, is_chat
 from rl_lm.rollout.seams import Environment, Handle
 from rl_lm.rollout.seeds import Stream
 from rl_lm.sampling import Completion, Request, SamplingParams
@@ -27,6 +27,7 @@ class GroupCollector:
   environment: Environment | None = None
   stream: Stream = Stream.TRAINING
   model: str = "policy"
+  budget: Budget = dataclasses.field(default_factory=Budget)
   # The step, and the examples seen in it: a wrapper that asks twice must get new random numbers.
   _seen: tuple[int, int] = dataclasses.field(default=(0, 0), init=False)
 
@@ -58,7 +59,7 @@ class GroupCollector:
       )
     context = self.encode(example) + prefix
     for sample in range(self.group_size):
-      reply = self._conversation(example, prefix, run.tokenizer)
+      reply = self._conversation(example, run.tokenizer)
       yield Request(context, (*seed, sample), reply=reply, spent=len(prefix))
 
   def _groups(
@@ -69,20 +70,11 @@ class GroupCollector:
       yield [self._episode(example, *next(results), run) for _ in range(self.group_size)]
     next(results, None)  # Lets the sampler free its memory.
 
-  def _conversation(
-    self, example: Example, prefix: Sequence[int], tokenizer: Tokenizer
-  ) -> Callable[[Sequence[int]], Sequence[int] | None] | None:
-    if (environment := self.environment) is None:
+  def _conversation(self, example: Example, tokenizer: Tokenizer) -> Conversation | None:
+    if self.environment is None:
       return None
-    turns: list[str] = []
-
-    def reply(tokens: Sequence[int]) -> Sequence[int] | None:
-      turns.append(self._text(tokens if turns else [*prefix, *tokens], tokenizer))
-      # On one host, since it may have side effects, and may not answer twice alike.
-      observation = hosts.on_first(lambda: environment(example, tuple(turns)))
-      return None if observation is None else tokenizer.encode(observation)
-
-    return reply
+    chat = is_chat(example, self.encode)
+    return Conversation(example, self.environment, tokenizer, self.budget, chat)
 
   def _episode(self, example: Example, request: Request, done: Completion, run: Handle) -> Episode:
     columns = {"sampler_logprob": done.logprobs, "sampler_entropy": done.entropies}
@@ -91,7 +83,7 @@ class GroupCollector:
     last_turn = done.tokens[done.chosen & (done.turns == done.turns[-1])].tolist()
     if request.spent and not done.turns[-1]:
       last_turn = [*request.prompt[-request.spent :], *last_turn]
-    return Episode(
+    episode = Episode(
       example,
       request.prompt,
       done.tokens,
@@ -104,6 +96,7 @@ class GroupCollector:
       seed=request.seed,
       spent=request.spent,
     )
+    return request.reply.recorded(episode) if isinstance(request.reply, Conversation) else episode
 
   def _text(self, tokens: Sequence[int], tokenizer: Tokenizer) -> str:
     return tokenizer.decode([token for token in tokens if token not in self.sampling.stop_ids])

@@ -1,6 +1,7 @@
 """Turns an example into the token ids that the model reads."""
 
 import dataclasses
+import functools
 import re
 
 from absl import logging
@@ -21,12 +22,14 @@ class PromptEncoder:
     chat: Whether a text prompt becomes a user's message, if the model has a chat template.
     system_prompt: Goes first, unless the prompt has a system message of its own.
     instruction: Follows the last user message.
+    briefing: What an environment adds to the system message, such as its tools.
   """
 
   tokenizer: Tokenizer
   chat: bool = True
   system_prompt: str = ""
   instruction: str = ""
+  briefing: str = ""
 
   def __call__(self, example: Example) -> tuple[int, ...]:
     try:
@@ -60,11 +63,30 @@ class PromptEncoder:
     """Returns the prompt with the config's wording, before any chat template."""
     if isinstance(prompt, str):
       if not (self.chat and self.tokenizer.has_chat_template):
-        return "\n\n".join(filter(None, [self.system_prompt, prompt, self.instruction]))
+        return _paragraphs(self.system_prompt, self.briefing, prompt, self.instruction)
       prompt = [{"role": "user", "content": prompt}]
     messages = [dict(message) for message in prompt]
     if self.instruction and (asked := [m for m in messages if m["role"] == "user"]):
       asked[-1]["content"] += f"\n\n{self.instruction}"
-    if self.system_prompt and messages[0]["role"] != "system":
+    wanted = self.system_prompt or (self.briefing and _takes_system_message(self.tokenizer))
+    if wanted and messages[0]["role"] != "system":
       messages.insert(0, {"role": "system", "content": self.system_prompt})
+    if self.briefing:
+      texts = messages[0]["content"], self.briefing
+      messages[0]["content"] = _paragraphs(
+        *(texts if messages[0]["role"] == "system" else texts[::-1])
+      )
     return messages if self.tokenizer.has_chat_template else as_plain_text(messages)
+
+
+@functools.lru_cache(maxsize=8)
+def _takes_system_message(tokenizer: Tokenizer) -> bool:
+  try:
+    tokenizer.encode_prompt([{"role": role, "content": "?"} for role in ("system", "user")])
+  except Exception:
+    return False
+  return True
+
+
+def _paragraphs(*texts: str) -> str:
+  return "\n\n".join(filter(None, texts))

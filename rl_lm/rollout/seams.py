@@ -10,7 +10,7 @@ import numpy as np
 
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.sampling import Completion, Request, SamplingParams
-from rl_lm.types import Episode, Example, Group, Objective, PyTree, Reward
+from rl_lm.types import Episode, Example, Group, Messages, Objective, PyTree, Reward
 
 
 class Handle(Protocol):
@@ -108,8 +108,8 @@ class Stateful(Protocol):
     """Restores it."""
 
 
-# (example, the policy's turns so far) -> the text to append, or None to end the episode.
-Environment: TypeAlias = Callable[[Example, Sequence[str]], str | None]
+# (example, the policy's turns so far) -> messages or text to append, or None to end the episode.
+Environment: TypeAlias = Callable[[Example, Sequence[str]], Messages | str | None]
 
 # Examples to scored groups. A wrapper takes one collector and returns another.
 Collector: TypeAlias = Callable[[Sequence[Example], Handle], Sequence[Group]]

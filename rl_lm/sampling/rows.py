@@ -15,6 +15,20 @@ _LOOK_BACK = 4
 
 
 @dataclasses.dataclass(frozen=True)
+class Awaited:
+  """A reply that is still being made. Its row waits, with its cache, while the others decode.
+
+  Attributes:
+    result: Blocks until the reply is ready, and returns it.
+    steps: After so many decode steps, or when no row can go on, the sampler calls that. It never
+      asks whether a reply is ready, or the batches would depend on the clock.
+  """
+
+  result: Callable[[], Sequence[int] | None]
+  steps: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Request:
   """One response to write.
 
@@ -24,7 +38,7 @@ class Request:
       the same number of entries: trailing zeros do not tell two apart.
     forced: Tokens that the response must begin with.
     reply: Given each finished turn's tokens, returns tokens to append before the row goes on
-      with its cache, or None to end it.
+      with its cache, or None to end it. Either may be `Awaited`.
     spent: How many of the prompt's last tokens begin the response, and so count against
       `max_new_tokens`. Unlike forced ones they are shared, and not part of the completion.
   """
@@ -32,7 +46,7 @@ class Request:
   prompt: tuple[int, ...]
   seed: tuple[int, ...]
   forced: tuple[int, ...] = ()
-  reply: Callable[[Sequence[int]], Sequence[int] | None] | None = None
+  reply: Callable[[Sequence[int]], Sequence[int] | Awaited | None] | None = None
   spent: int = 0
 
 
@@ -72,6 +86,7 @@ class Row:
     self.index, self.request, self.slot, self.rank = index, request, slot, rank
     self.tokens: list[int] = []
     self.done = False
+    self.awaited: Awaited | None = None
     self._sampling = sampling
     self._limit = limit = sampling.max_new_tokens - request.spent
     self._uniforms = np.random.default_rng(request.seed).random((limit, 2), np.float32)
@@ -106,6 +121,14 @@ class Row:
     taken = len(self.tokens) - before
     self._kept.append(Drawn._make(x if x is None else x[:taken].copy() for x in drawn))
 
+  def wait(self, steps: int) -> None:
+    """Counts decode steps towards the awaited reply, and takes it if it is then due."""
+    assert self.awaited is not None
+    if left := max(self.awaited.steps - steps, 0):
+      self.awaited = Awaited(self.awaited.result, left)
+    else:
+      self._take(self.awaited.result())
+
   def completion(self) -> Completion:
     """Returns what the row has written."""
     parts = zip(*self._kept, strict=True)
@@ -133,8 +156,13 @@ class Row:
     return any(stop in text for stop in stops)
 
   def _end_turn(self) -> None:
-    reply = self.request.reply and self.request.reply(self.tokens[self._turn_start :])
-    if reply is None:
+    self._take(self.request.reply and self.request.reply(self.tokens[self._turn_start :]))
+
+  def _take(self, reply: Sequence[int] | Awaited | None) -> None:
+    self.awaited = None
+    if isinstance(reply, Awaited):
+      self.awaited = reply
+    elif reply is None:
       self.done = True
     elif len(self.tokens) + len(reply) >= self._limit:
       self.done = self._truncated = True

@@ -19,7 +19,7 @@ from rl_lm.model.unstacked import with_unstacked_kernels
 from rl_lm.programs import Program, device_bytes, shared
 from rl_lm.sampling import steps
 from rl_lm.sampling.logits import BanFirstToken, SamplingParams
-from rl_lm.sampling.rows import Completion, Request
+from rl_lm.sampling.rows import Completion, Request, Row
 from rl_lm.sampling.scheduler import STEPS, Scheduler
 from rl_lm.sampling.steps import Cache, Drawn
 from rl_lm.types import PyTree
@@ -89,19 +89,15 @@ class Sampler:
     while scheduler.busy:
       hosts.check_stop()
       prefixes = self._fill(params, prefixes, scheduler.admit())
-      if (kept := scheduler.shrink()) is not None:
-        cache = self._programs.keep_rows(cache, kept)
-      if scheduler.grow():
-        cache = self._programs.lengthen(cache, scheduler.cache_length)
-      cache, *results = decode(sampling, decoding, prefixes, cache, scheduler.inputs())
-      drawn, taken = hosts.fetch(results)
-      for place, row in enumerate(scheduler.rows):
-        if row:
-          own = Drawn._make(x if x is None else x[:taken, place] for x in drawn)
-          row.extend(own, self._decode_text)
-          if row.done:
-            scheduler.rows[place] = None
-            yield row.index, row.completion()
+      if not scheduler.skip_to_next_reply():
+        if (kept := scheduler.shrink()) is not None:
+          cache = self._programs.keep_rows(cache, kept)
+        if scheduler.grow():
+          cache = self._programs.lengthen(cache, scheduler.cache_length)
+        cache, *results = decode(sampling, decoding, prefixes, cache, scheduler.inputs())
+        self._extend(scheduler.rows, *hosts.fetch(results))
+      for row in scheduler.release():
+        yield row.index, row.completion()
     if decoding is not params:
       del decoding, prefixes, cache
       return_freed_memory()
@@ -152,6 +148,15 @@ class Sampler:
       return False
     memory = meshes.device_memory(self._mesh.devices.flat[0])
     return not memory or device_bytes(self._copy(params, True)) <= _ROOM_FOR_COPY * memory
+
+  def _extend(self, rows: Sequence[Row | None], drawn: Drawn, taken: int) -> None:
+    waiting = [row for row in rows if row and row.awaited]
+    for place, row in enumerate(rows):
+      if row and not row.awaited:
+        own = Drawn._make(x if x is None else x[:taken, place] for x in drawn)
+        row.extend(own, self._decode_text)
+    for row in waiting:  # Last, since this may block, and new calls should be running meanwhile.
+      row.wait(int(taken))
 
   def _scheduler(self, requests: Sequence[Request], sampling: SamplingParams) -> Scheduler:
     return Scheduler(requests, sampling, self._max_rows, self._devices, self._usual_rows)

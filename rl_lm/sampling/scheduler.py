@@ -68,6 +68,21 @@ class Scheduler:
     """Whether any request is unanswered."""
     return bool(self._waiting) or any(self.rows)
 
+  def release(self) -> list[Row]:
+    """Frees the places of the rows that have ended, and returns those rows."""
+    ended = [row for row in self.rows if row and row.done]
+    self.rows = [None if row and row.done else row for row in self.rows]
+    return ended
+
+  def skip_to_next_reply(self) -> bool:
+    """If every row awaits a reply, takes those that are due first. Returns whether it did."""
+    rows = [row for row in self.rows if row]
+    left = [row.awaited.steps for row in rows if row.awaited]
+    if stalled := len(left) == len(rows):
+      for row in rows:
+        row.wait(min(left))
+    return stalled
+
   def admit(self) -> dict[int, tuple[int, ...]]:
     """Moves waiting requests into free rows. Returns the prefixes to compute, by slot."""
     free_slots = sorted(set(range(self.slots)) - {row.slot for row in self.rows if row})
@@ -126,7 +141,7 @@ class Scheduler:
         prefix_length[place] = len(row.request.prompt) - 1
         tokens, numbers = row.upcoming(STEPS)
         forced[: len(tokens), place], uniforms[: len(tokens), place] = tokens, numbers
-    live = np.array([row is not None for row in self.rows])
+    live = np.array([row is not None and not row.awaited for row in self.rows])
     pause_at = live.sum() * 3 // 4 if self._waiting else self._next_size(count)
     if pause_at >= live.sum():  # Few enough are left, but too many of them on one device.
       pause_at = 0

@@ -20,7 +20,7 @@ from rl_lm.training.run import Run
 from rl_lm.training.spectra import save_spectra
 from rl_lm.training.stage import Stage
 from rl_lm.training.wandb_log import WandbLog
-from rl_lm.types import Example, PyTree
+from rl_lm.types import Episode, Example, PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Job:
     initial_params: Loads the weights that `model.name` names.
     examples: Those of `data.train` whose prompts fit.
     demonstrations: The supervised stage's examples, whose `answer` is the response to learn.
+    demonstrate: Makes the episode of one, with the environment's replies if it has several turns.
     method_on: Builds `method` anew, with all its seams, for examples that the recipe has made.
     method_for: Builds the method of another stage, from a changed config and its examples.
     test: Evaluates on the sets of `data.eval`, if there are any.
@@ -44,6 +45,7 @@ class Job:
   encode: PromptEncoder
   examples: Sequence[Example]
   demonstrations: Sequence[Example]
+  demonstrate: Callable[[Example], Episode]
   supervised_optimizer: optax.GradientTransformation
   method: Method
   method_on: Callable[[Sequence[Example]], Method]

@@ -1,12 +1,14 @@
 """The supervised stage: next-token training on given responses."""
 
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import optax
 
 from rl_lm.objectives import supervised_objective
 from rl_lm.programs import build_once
+from rl_lm.rollout.conversation import demonstration
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seeds import Stream
 from rl_lm.rollout.sources import UniformSource
@@ -24,19 +26,16 @@ def train_supervised(
   encode: PromptEncoder,
   optimizer: optax.GradientTransformation,
   batch_size: int,
+  demonstrate: Callable[[Example], Episode] | None = None,
 ) -> None:
   """Teaches the policy to follow each prompt with its `answer`, as its template writes a reply."""
   learner = Learner(run, build_once(supervised_objective), optimizer)
   # An order of its own, or RL would begin with the very prompts whose answers were just shown.
   source = UniformSource(examples, Stream.DEMONSTRATION_ORDER)
-
-  def demonstration(example: Example) -> Episode:
-    assert example.answer is not None
-    return Episode.given(example, encode(example), encode.response(example, example.answer))
-
+  demonstrate = demonstrate or functools.partial(demonstration, encode=encode)
   with stage.run(learner) as steps:
     for step in steps:
       started = time.perf_counter()
-      tallies = learner.update([demonstration(e) for e in source.examples(batch_size, run)])
+      tallies = learner.update([demonstrate(e) for e in source.examples(batch_size, run)])
       run.step = step
       stage.log({**means(tallies), "step_seconds": time.perf_counter() - started})

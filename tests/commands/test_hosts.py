@@ -33,6 +33,9 @@ def noting_environment(example, turns):
   return "?" if len(turns) == 1 else None
 
 
+noting_environment.concurrent = True  # So rows wait for replies, which one host alone makes.
+
+
 def fault(run, metrics):
   """Does what the variable FAULT says, such as `host 1, step 3: SIGKILL`."""
   place, _, what = os.environ.get("FAULT", "").partition(": ")

@@ -174,6 +174,7 @@ def test_a_judges_keys_need_trust_in_a_section_of_any_name():
     *((mode, "objective.critic") for mode in ("eval", "sample", "export")),
     ("sample", "best_of_n.scorer"),
     ("eval", "eval.figures"),
+    ("sample", "tools.functions"),
   ],
 )
 def test_a_saved_config_names_no_seam_that_a_mode_would_load_unasked(mode, key, tmp_path):
@@ -181,7 +182,7 @@ def test_a_saved_config_names_no_seam_that_a_mode_would_load_unasked(mode, key, 
     "eval.collector": "best_of_n",
     key: ("trap.py:f",) if key == "eval.figures" else "trap.py:f",
   }
-  write(changed(rl_lm.load_config("grpo"), keys), tmp_path)
+  write(changed(rl_lm.load_config("tools"), keys), tmp_path)
   (tmp_path / "checkpoints").mkdir()
   (tmp_path / "checkpoints/run.json").touch()
   with pytest.raises(UserError, match=f"names code as {key}"):

@@ -16,6 +16,7 @@ import pytest
 import safetensors.numpy
 
 import rl_lm
+from rl_lm import sandbox
 from rl_lm.config import shipped_configs
 from rl_lm.errors import UserError
 from rl_lm.objectives import group_advantage
@@ -263,6 +264,8 @@ def test_every_shipped_config_runs_in_small(name, tmp_path, quick_warm_starts):
   config.mesh.data = 1
   if config.data.train.startswith("task:gym."):
     needs_extra("reasoning_gym")
+  if config.reward.name == "code" and sandbox.fault():
+    pytest.skip(sandbox.fault())
   rl_lm.train(config, tmp_path)
   assert all(line["grad_norm"] > 0 for line in read_lines(tmp_path / "metrics.jsonl"))
   weights = safetensors.numpy.load_file(tmp_path / "hf/model.safetensors")

@@ -8,6 +8,7 @@ import pytest
 from rl_lm.model.fused_attention import fused_attention, splash_kernel
 from rl_lm.sampling import Request, SamplingParams, sampler, scheduler
 from rl_lm.sampling.logits import BanFirstToken
+from rl_lm.sampling.rows import Awaited
 from tests.helpers import episode, picked, plain_logprobs, tiny_decoder, tiny_run
 
 RAGGED = SamplingParams(40, temperature=0.8, stop_ids=tuple(range(16)))
@@ -134,6 +135,38 @@ def test_a_row_resumes_with_its_cache_after_a_forced_start_and_appended_tokens()
   assert done.tokens.tolist() == [2, 77, *turns[0], 0, 99, 1, *turns[1], 0, 99, 1, *turns[2]]
   assert [done.tokens[done.chosen & (done.turns == n)].tolist() for n in range(3)] == turns
   assert_is_the_models_own(run, request, done, 1.0)
+
+
+def test_rows_that_await_replies_let_the_others_decode_and_lose_nothing():
+  run, events = shared_run(), []
+
+  def requests(steps):
+    def request(row):
+      turns = []
+
+      def reply(tokens):
+        turns.append(tokens)
+        events.append(("called", row))
+
+        def result():
+          events.append(("taken", row))
+          return [99, 50 + row] if len(turns) < 2 + row else None
+
+        return Awaited(result, steps[row]) if steps[row] else result()
+
+      return Request((4, 5, 6), (row,), reply=reply)
+
+    events.clear()
+    return [request(row) for row in range(3)]
+
+  sampling = SamplingParams(200, stop_ids=tuple(range(40)))
+  at_once = run.generate(requests([0, 0, 0]), sampling)
+  awaiting = requests([1000, 1, 0])
+  for request, done, same in zip(awaiting, run.generate(awaiting, sampling), at_once, strict=True):
+    assert done.tokens.tolist() == same.tokens.tolist() and done.turns[-1] == 1 + request.seed[0]
+    assert_is_the_models_own(run, request, done, 1.0)
+  meanwhile = events[events.index(("called", 0)) : events.index(("taken", 0))]
+  assert meanwhile.count(("taken", 1)) == 3
 
 
 def test_a_reply_that_does_not_fit_truncates():

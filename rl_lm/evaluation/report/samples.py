@@ -108,6 +108,8 @@ def _lines_before(file: IO[bytes], end: int, span: int, floor: int) -> list[byte
 def _sample(record: Mapping[str, Any], source: str) -> Sample:
   reward, prompt = number(record.get("reward")), record.get("prompt")
   messages = prompt if isinstance(prompt, list) else [{"role": "prompt", "content": prompt}]
+  if isinstance(said := record.get("messages"), list):  # The last is the completion, if graded.
+    messages = messages + (said[:-1] if record.get("completion") else said)
   turns = [_turn(message) for message in messages]
   if (extra := len(turns) - _MOST_MESSAGES) > 0:
     turns[1 : 1 + extra] = [["…", f"[{extra} messages left out]"]]
