@@ -23,7 +23,7 @@ _READERS: dict[str, Callable[[str, Recognise], Iterator[Row]]] = {
 }
 _HEADERLESS = (".data", ".test")
 _SEPARATORS = {".csv": ",", ".tsv": "\t", **dict.fromkeys(_HEADERLESS, ",")}
-_EXTENSIONS = (*_READERS, *_SEPARATORS)
+EXTENSIONS = (*_READERS, *_SEPARATORS)
 _COMPRESSED = re.compile(r"\.(?:gz|gzip|zst|zstd)$")
 _SPLIT = re.compile(r"@(\w+)$")
 
@@ -55,18 +55,18 @@ def read_file(
   path: str, recognise: Recognise = lambda names: 0, columns: Sequence[str] = ()
 ) -> Iterator[Row]:
   """Yields a file's rows. The extension names the format, and `columns` stand in for a header."""
-  if (extension := _extension(path)) in _HEADERLESS and not columns:
+  if (suffix := extension(path)) in _HEADERLESS and not columns:
     raise UserError(
-      f"{path}: a {extension} file has no header. Name its columns in data.columns, with commas "
+      f"{path}: a {suffix} file has no header. Name its columns in data.columns, with commas "
       "between."
     )
-  if extension in _SEPARATORS:
-    return read_table(path, recognise, _SEPARATORS[extension], columns)
-  if extension not in _READERS:
+  if suffix in _SEPARATORS:
+    return read_table(path, recognise, _SEPARATORS[suffix], columns)
+  if suffix not in _READERS:
     raise UserError(
-      f"{path}: cannot tell the format from the name. End it in one of {', '.join(_EXTENSIONS)}."
+      f"{path}: cannot tell the format from the name. End it in one of {', '.join(EXTENSIONS)}."
     )
-  return _READERS[extension](path, recognise)
+  return _READERS[suffix](path, recognise)
 
 
 def _exists(path: str) -> bool:
@@ -81,7 +81,8 @@ def _without_split(part: str) -> tuple[str, tuple[str, ...]]:
   return part[: match.start()], (match[1],)
 
 
-def _extension(path: str) -> str:
+def extension(path: str) -> str:
+  """Returns the extension that names a format, without that of any compression."""
   return os.path.splitext(_COMPRESSED.sub("", path.lower()))[1]
 
 
@@ -100,7 +101,7 @@ def _matches(pattern: str) -> list[str]:
     return found
   folder, name = os.path.split(path)
   beside = glob.glob("*", root_dir=folder or None)
-  neighbours = [file for file in beside if _extension(file) in _EXTENSIONS]
+  neighbours = [file for file in beside if extension(file) in EXTENSIONS]
   if 0 < len(neighbours) <= 20:
     raise UserError(f"{pattern}: no such file. {suggest(name, neighbours)}")
   raise UserError(f"{pattern}: no such file. Check the path (the current folder is {os.getcwd()}).")

@@ -56,11 +56,12 @@ class Embedder:
     if self.is_policy:
       vectors = run.embed(list(places)).astype(np.float64)
     else:
-      vectors = hosts.on_first(lambda: self._checked(list(places)))
+      vectors = hosts.on_first(lambda: self.on_this_host(list(places)))
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
     return (vectors / np.where(lengths > 0, lengths, 1))[[places[text] for text in texts]]
 
-  def _checked(self, texts: list[str]) -> np.ndarray:
+  def on_this_host(self, texts: list[str]) -> np.ndarray:
+    """Returns the vectors of an encoder or a function, unscaled. It needs no other host."""
     assert self._function is not None
     count = len(texts)
     try:

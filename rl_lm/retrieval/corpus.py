@@ -1,0 +1,75 @@
+"""Reads the documents to be searched."""
+
+import glob
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rl_lm.data.files import find_files
+from rl_lm.data.streams import read_lines, read_text
+from rl_lm.errors import UserError
+from rl_lm.retrieval.records import Record, read_records
+
+_TEXT_COLUMNS = ("text", "contents", "content", "body", "passage", "document", "abstract")
+# What a collection's folder calls its documents: BEIR, MS MARCO, Cranfield and its kin, TREC.
+_USUAL_NAMES = ("corpus", "corpus.*", "collection.tsv*", "*.all", "*.all.*", "docs", "docs.*")
+
+
+class Document(NamedTuple):
+  """A document, with the id by which judgments name it."""
+
+  id: str
+  text: str
+  title: str = ""
+
+  @property
+  def contents(self) -> str:
+    """What is searched: the title and the text. A text that opens with its title is enough."""
+    return self.text if self.text.startswith(self.title) else f"{self.title} {self.text}".strip()
+
+
+def read_corpus(source: str) -> list[Document]:
+  """Returns the documents of a folder, or of `FILE,GLOB,...`, in order."""
+  paths = _files(source)
+  documents: list[Document] = []
+  places: dict[str, str] = {}
+  for name, path in paths.items():
+    records = read_records(path, _TEXT_COLUMNS) or _plain(name, path, alone=len(paths) == 1)
+    for number, record in enumerate(records, 1):
+      key = record.id or (str(number) if len(paths) == 1 else f"{name}:{number}")
+      if key in places:
+        raise UserError(
+          f"{record.where}: the id {key!r} is also that of {places[key]}. Change one."
+        )
+      places[key] = record.where
+      documents.append(Document(key, record.text, record.title))
+  if not any(document.contents for document in documents):
+    raise UserError(f"{source} holds no document with any text.")
+  return documents
+
+
+def usual_file(folder: str, patterns: tuple[str, ...]) -> str | None:
+  """Returns the first file or folder in `folder` that has one of these names."""
+  matches = (sorted(glob.glob(pattern, root_dir=folder)) for pattern in patterns)
+  return next((os.path.join(folder, names[0]) for names in matches if names), None)
+
+
+def _files(source: str) -> dict[str, str]:
+  if not os.path.isdir(folder := os.path.expanduser(source)):
+    return {name: file.path for name, file in find_files(source).items()}
+  if usual := usual_file(folder, _USUAL_NAMES):
+    return _files(usual)
+  paths = {
+    n: os.path.join(folder, n) for n in sorted(glob.glob("**", root_dir=folder, recursive=True))
+  }
+  return {name: path for name, path in paths.items() if os.path.isfile(path)}
+
+
+def _plain(name: str, path: str, alone: bool) -> Iterator[Record]:
+  """One of several text files is a document. A lone one has a document on each line."""
+  if not alone:
+    yield Record(path, name, "", "".join(read_text(path)).strip())
+    return
+  for number, line in enumerate(read_lines(path), 1):
+    if line.strip():
+      yield Record(f"{path}:{number}", str(number), "", line.strip())

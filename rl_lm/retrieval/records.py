@@ -1,0 +1,120 @@
+"""Reads documents or queries, in any of the field's formats, as an id and named texts."""
+
+import html
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rl_lm.data import columns, files
+from rl_lm.data.streams import read_lines, read_text
+from rl_lm.errors import UserError
+
+ID_COLUMNS = ("_id", "id", "doc_id", "docid", "docno", "query_id", "qid")
+_SMART_START = re.compile(r"\.I\s+(\S+)")
+_SMART_FIELD = re.compile(r"\.([A-Z])")
+_TREC_START = re.compile(r"<(doc|top)>", re.IGNORECASE)
+_TAG = re.compile(r"<!--.*?-->|</?[a-zA-Z][^<>]*>", re.DOTALL)
+_DOCNO = re.compile(r"<docno>(.*?)</docno>", re.IGNORECASE | re.DOTALL)
+_DOC_HEADER = re.compile(r"<(docid|dochdr|docoldno)>.*?</\1>", re.IGNORECASE | re.DOTALL)
+_TOPIC_LABEL = re.compile(r"\s*(?:Number|Topic|Description):")
+
+
+class Record(NamedTuple):
+  """A document or a query. `id` is empty if its file gives none, and `where` is for errors."""
+
+  where: str
+  id: str
+  title: str
+  text: str
+
+
+def read_records(path: str, text_columns: Sequence[str]) -> Iterator[Record] | None:
+  """Returns a file's records, or None if it is plain text."""
+  first = next((line.strip() for line in read_lines(path, warn=False) if line.strip()), "")
+  if _SMART_START.fullmatch(first):
+    return _smart(path)
+  if found := _TREC_START.match(first):
+    return _trec(path, found[1].lower())
+  if (extension := files.extension(path)) == ".tsv" and first.count("\t") == 1:
+    names = set(first.split("\t"))
+    if not names & {*ID_COLUMNS, *text_columns}:
+      return _id_and_text(path)
+  return _rows(path, text_columns) if extension in files.EXTENSIONS else None
+
+
+def _rows(path: str, text_columns: Sequence[str]) -> Iterator[Record]:
+  for row in files.read_file(path, lambda names: len({*names} & {*text_columns})):
+    where, fields = f"{path}:{row.place}", row.fields
+    if not any(name in fields for name in text_columns):
+      raise UserError(
+        f"{where}: no column holds the text. Name one of {', '.join(map(str, fields))} as one of "
+        f"{', '.join(text_columns)}."
+      )
+    texts = (_first(where, fields, names) for names in (ID_COLUMNS, ["title"], text_columns))
+    yield Record(where, *texts)
+
+
+def _first(where: str, fields: dict[str, Any], names: Sequence[str]) -> str:
+  for name in names:
+    if not columns.is_blank(value := fields.get(name)):
+      if not columns.is_scalar(value):
+        raise UserError(f"{where}: {name!r} must be text, but is {value!r:.60}.")
+      return str(value).strip()
+  return ""
+
+
+def _id_and_text(path: str) -> Iterator[Record]:
+  """MS MARCO's TSV, which has no header and no quoting."""
+  for number, line in enumerate(read_lines(path), 1):
+    if line.strip():
+      name, tab, text = line.partition("\t")
+      if not tab:
+        raise UserError(f"{path}:{number}: expected an id, a tab and a text.")
+      yield Record(f"{path}:{number}", name.strip(), "", text.strip())
+
+
+def _smart(path: str) -> Iterator[Record]:
+  """Cranfield's format: `.I id`, then `.T` before the title and `.W` before the text."""
+  records: list[tuple[str, str, dict[str, list[str]]]] = []
+  field = ""
+  for number, line in enumerate(map(str.strip, read_lines(path)), 1):
+    if found := _SMART_START.fullmatch(line):
+      records.append((f"{path}:{number}", found[1], {"T": [], "W": []}))
+      field = ""
+    elif found := _SMART_FIELD.fullmatch(line):
+      # One of Cranfield's abstracts has stray marks for the author and the source in it.
+      if field != "W" or found[1] not in "AB":
+        field = found[1]
+    elif field in ("T", "W"):
+      records[-1][2][field].extend(line.split())
+  for where, name, words in records:
+    yield Record(where, name, " ".join(words["T"]), " ".join(words["W"]))
+
+
+def _trec(path: str, tag: str) -> Iterator[Record]:
+  """TREC's SGML: documents in `<DOC>`, or topics in `<top>`."""
+  *blocks, rest = re.split(f"(?i)</{tag}>", "".join(read_text(path)))
+  for number, block in enumerate(blocks, 1):
+    where = f"{path}: <{tag}> {number}"
+    if len(_TREC_START.findall(block)) != 1:
+      raise UserError(f"{where} is not closed, or not opened.")
+    if tag == "top":
+      text = _topic_part(block, "title") or _topic_part(block, "desc")
+      yield Record(where, _topic_part(block, "num"), "", text)
+    elif found := _DOCNO.search(block):
+      yield Record(
+        where, found[1].strip(), "", _plain(_DOC_HEADER.sub(" ", _DOCNO.sub(" ", block)))
+      )
+    else:
+      raise UserError(f"{where} has no <DOCNO>.")
+  if _TREC_START.search(rest):
+    raise UserError(f"{path}: the last <{tag}> is not closed. Is the file cut short?")
+
+
+def _topic_part(block: str, tag: str) -> str:
+  found = re.search(f"(?i)<{tag}>([^<]*)", block)  # A topic's tags are seldom closed.
+  return _plain(_TOPIC_LABEL.sub("", found[1], count=1)) if found else ""
+
+
+def _plain(markup: str) -> str:
+  return " ".join(html.unescape(_TAG.sub(" ", markup)).split())

@@ -1,0 +1,65 @@
+import gzip
+
+import pytest
+
+from rl_lm.errors import UserError
+from rl_lm.retrieval import Document, read_corpus
+
+SMART = ".I 1\n.T\nwings .\n.A\nsmith\n.W\nwings .\nthey\n.A\nlift\n.X\n3 5\n.I 2\n.T\n.W\n"
+TREC = """<DOC>
+<DOCNO> FT-1 </DOCNO><DOCID>7</DOCID>
+<HEADLINE>R&amp;D</HEADLINE><TEXT><P>If a < b,
+stop.</P></TEXT>
+</DOC>
+"""
+
+
+def write(folder, files):
+  for name, text in files.items():
+    (folder / name).parent.mkdir(exist_ok=True)
+    data = text.encode()
+    (folder / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+  return str(folder)
+
+
+@pytest.mark.parametrize(
+  ("files", "documents"),
+  [
+    (
+      {"corpus.jsonl.gz": '{"_id": 7, "title": "T", "text": "x"}', "queries.jsonl": "{}"},
+      [("7", "x", "T")],
+    ),
+    ({"cran.all.1400": SMART, "cran.qry": ""}, [("1", "wings . they lift", "wings ."), ("2", "")]),
+    ({"docs/ft": TREC, "topics": ""}, [("FT-1", "R&D If a < b, stop.")]),
+    ({"collection.tsv": '5\t"a\n6\tb\n'}, [("5", '"a'), ("6", "b")]),
+    ({"a.tsv": "id\tbody\nx\ty\n"}, [("x", "y")]),
+    ({"a.csv": "text\nx\n", "b.csv": "text\ny\n"}, [("a.csv:1", "x"), ("b.csv:1", "y")]),
+    ({"a.txt": "x\ny\n", "sub/b.md": "z", ".hidden": "h"}, [("a.txt", "x\ny"), ("sub/b.md", "z")]),
+    ({"lines.txt": "x\n\ny\n"}, [("1", "x"), ("3", "y")]),
+  ],
+)
+def test_layouts(tmp_path, files, documents):
+  assert read_corpus(write(tmp_path, files)) == [Document(*parts) for parts in documents]
+
+
+def test_a_title_is_searched_once():
+  assert Document("1", "lift", "wings").contents == "wings lift"
+  assert Document("1", "wings lift", "wings").contents == "wings lift"
+
+
+@pytest.mark.parametrize(
+  ("files", "message"),
+  [
+    ({"a.jsonl": '{"id": 1, "text": "x"}\n{"id": 1, "text": "y"}'}, r"jsonl:2: the id '1' .*:1"),
+    ({"a.jsonl": '{"words": "x"}'}, "no column holds the text"),
+    ({"a.jsonl": '{"id": 1, "text": ["x"]}'}, "must be text"),
+    ({"a": TREC + "<DOC>cut"}, "cut short"),
+    ({"a": "<DOC>" + TREC}, "not closed"),
+    ({"a": "<DOC>x</DOC>"}, "no <DOCNO>"),
+    ({"a.tsv": "1\tx\n2 y"}, "a.tsv:2: expected an id"),
+    ({}, "no document"),
+  ],
+)
+def test_bad_files_are_refused(tmp_path, files, message):
+  with pytest.raises(UserError, match=message):
+    read_corpus(write(tmp_path, files))
