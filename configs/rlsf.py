@@ -13,7 +13,7 @@ def get_config(variant: str = "") -> ConfigDict:
   config = load_config(f"ppo:{variant}" if variant else "ppo").unlock()
   config.recipe, config.rollout.collector = "rlsf", "self_reward"
   config.rlsf = ConfigDict(dict(prompts=2048, branches=10, min_gap=0.01, only_extremes=False))
-  config.rlsf.update(reward_steps=100, pairs_per_step=32, reward_learning_rate=5e-5)
+  config.rlsf.update(reward_steps=320, pairs_per_step=32, reward_learning_rate=5e-5)
   config.bradley_terry = load_config("reward_model").bradley_terry
   config.gae.update(discount=0.98, kl_coefficient=0.05)
   config.rollout.temperature, config.optimizer.learning_rate = 0.7, 5e-5
@@ -26,4 +26,5 @@ def get_config(variant: str = "") -> ConfigDict:
     config.cot_decoding.cue = ""  # These responses are bare answers.
   else:
     config.model.lora.rank, config.rollout.max_new_tokens = 16, 512
+    config.rl.steps = 160  # In each stage, five passes over 2048 prompts.
   return config

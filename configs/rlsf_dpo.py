@@ -22,5 +22,5 @@ def get_config(variant: str = "") -> ConfigDict:
   config.advantage.name, config.objective.name = "dr_grpo", "dpo"
   config.dpo = ConfigDict(dict(beta=0.2, label_smoothing=0.01))
   if not variant:
-    config.rollout.prompts_per_step = 32
+    config.rl.steps, config.rollout.prompts_per_step = 320, 32  # Five pairs for each prompt.
   return config

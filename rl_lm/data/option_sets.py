@@ -52,14 +52,14 @@ class OptionSets:
 
   Args:
     options: Their column. By default a usual name, a column for each, or lines of the prompt.
-    key: What the answer's column holds: `label`, `index` (from 0), `text` or `any`.
+    key: What the answers are: `label`, `index` (from 0), `number` (from 1), `text` or `any`.
     config: May name the columns of the question and the answer.
   """
 
   def __init__(
     self, *, options: str = "", key: str = "any", config: ConfigDict | None = None
   ) -> None:
-    choose("option_sets.key", key, dict.fromkeys(("any", "label", "index", "text")))
+    choose("option_sets.key", key, dict.fromkeys(("any", "label", "index", "number", "text")))
     self._options, self._key = options, key
     self._prompt = config.data.prompt_field if config else ""
     self._answer = config.data.answer_field if config else ""
@@ -137,6 +137,8 @@ class OptionSets:
       return set()
     if not isinstance(key, list | dict) and (labels := self._labels(column, key, options)):
       return {frozenset([label]) for label in labels}
+    if key == "none":  # With a capital, it is how Python writes a missing value.
+      return {frozenset()}
     if isinstance(key := _parsed(key), str):
       if not (key := re.findall(r"[^\s,;|&{}()\[\]]+", re.sub(r"\band\b", " ", key))):
         return set()
@@ -160,16 +162,18 @@ class OptionSets:
       names = {label: label if self._key == "label" else options[label] for label in options}
       return [label for label, name in names.items() if str(name).strip().casefold() == text]
     index = int(text.removesuffix(".0")) if re.fullmatch(r"\d{1,9}(\.0)?", text) else None
-    if self._key == "index":
-      places = dict.fromkeys(ascii_uppercase[: len(options)])
-      found = labels_meant("answer_index", index, places) if index is not None else []
-      return [list(options)[ascii_uppercase.index(letter)] for letter in found]
+    if self._key != "any":
+      first = int(self._key == "number")
+      return [label for place, label in enumerate(options, first) if place == index]
     # Only the columns that are named for an index or a label go by that first.
     column = column if column in (*KEY_COLUMNS, "cop") else "answer"
-    labels = labels_meant(column, key, options)
-    if isinstance(key, str) and index is not None and (not labels or index < len(options)):
-      by_place = labels_meant(column, index, options)  # A table's cells are all text.
-      return [*labels, *by_place] if column == "answer" else by_place
+    try:
+      labels = labels_meant(column, key, options)
+      if isinstance(key, str) and index is not None and (not labels or index < len(options)):
+        by_place = labels_meant(column, index, options)  # A table's cells are all text.
+        return [*labels, *by_place] if column == "answer" else by_place
+    except UserError as error:
+      raise UserError(f"{error} Or set option_sets.key=number.") from None
     return labels
 
 

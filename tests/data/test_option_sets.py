@@ -39,8 +39,8 @@ def test_layouts_of_options(columns):
     ("{C}", ["C", " c", "(C)", 2, 2.0, "2", "eel", ["C"]]),
     ("{A, C}", ["AC", "C, A", "A and C", "{A;C}", "['A', 'C']", [0, 2], "0,2", ["Eel", "Cat"]]),
     ("{A, C}", [[True, False, True], [1, 0, 1]]),
-    ("{}", [[], "{}", "[]"]),
-    (None, [None, "", float("nan"), "D", "CAB", "A, Fox", "?", ",", -1, {"A": 1}]),
+    ("{}", [[], "{}", "[]", "none"]),
+    (None, [None, "None", "", float("nan"), "D", "CAB", "A, Fox", "?", ",", -1, {"A": 1}]),
   ],
 )
 def test_layouts_of_answers(answer, keys):
@@ -57,13 +57,14 @@ def test_a_key_that_reads_in_two_ways_is_dropped_until_the_user_says_which():
   row = {"question": "1+1?", "options": ["2", "0", "1"], "answer": "2"}
   with pytest.raises(OddRow, match="two ways"):
     OptionSets()(row)
-  assert [OptionSets(key=key)(row)["answer"] for key in ("text", "index")] == ["{A}", "{C}"]
+  answers = [OptionSets(key=key)(row)["answer"] for key in ("text", "number", "index")]
+  assert answers == ["{A}", "{B}", "{C}"]
   blood = {"question": "Group?", "options": ["O", "A", "AB"], "answer": "A"}
   assert [OptionSets(key=key)(blood)["answer"] for key in ("label", "text")] == ["{A}", "{B}"]
   assert OptionSets()(blood | {"answer": "AB"})["answer"] == "{C}"
   with pytest.raises(OddRow, match="contradicts"):
     OptionSets()(blood | {"answer": "O", "answer_idx": "C"})
-  with pytest.raises(UserError, match="counts from 1"):
+  with pytest.raises(UserError, match=r"counts from 1.* option_sets.key=number"):
     OptionSets()(blood | {"answer": "3"})
 
 

@@ -17,6 +17,7 @@ from rl_lm.recipes.clarity.evaluation import consistency_rates
 from rl_lm.recipes.clarity.reading import Case, Reader, RuleJudge
 from rl_lm.recipes.clarity.responses import reasoning_of
 from rl_lm.recipes.clarity.rewards import ChoiceSet, Consistency, structure
+from rl_lm.recipes.clarity.rewriting import is_faithful
 from rl_lm.rewards.judges import Failure, Reply
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.scoring import score_groups
@@ -61,6 +62,8 @@ def test_sets_are_graded_whole_in_any_order_and_no_answer_is_not_the_empty_set()
   assert totals(ChoiceSet()(answers)) == [1, 0, 0]
   scores = ChoiceSet()(group(response("", ""), "<think>Hm</think>", "{}", answer=[]))
   assert totals(scores) == [1, -0.1, 0.9] and scores[1].outcome == Outcome.MALFORMED
+  cut_off = dataclasses.replace(*group("<think>Perhaps {A}, or"), truncated=True)
+  assert ChoiceSet()([cut_off])[0].outcome == Outcome.MALFORMED
 
 
 @pytest.mark.parametrize(
@@ -86,12 +89,19 @@ def test_the_refine_reward_is_for_form_alone(text, total):
     ("A. yes\nB. no\nThat leaves the first.", "A. yes\nB. no"),
     ("A. yes\n\nB. no", "A. yes\n\nB. no"),
     ("A. yes\nB. No. Therefore the answer is A.", "A. yes\nB. No."),
-    ("A. yes\nB. No. In summary, the first.", "A. yes\nB. No."),
+    ("A. yes\nB. No. In summary, only A fits.", "A. yes\nB. No."),
+    ("A. It helps, so I choose A.\nB. Hm. In conclusion it is correct. I choose B.",) * 2,
+    ("A. yes\nB. Yes. I choose B and A.", "A. yes\nB. Yes."),
+    ("Hm.\nMine = B\nA. x\nB. Wrong. Chosen: A, B", "Hm.\nA. x\nB. Wrong."),
+    ("Cats purr. In summary, the first.", "Cats purr."),
     ("A. yes\nB. no {A}", "A. yes\nB. no"),
     ("The correct option is A.\nA. yes\nB. no", "A. yes\nB. no"),
     ("A. This answer is right.\nB. Therefore no.", "A. This answer is right.\nB. Therefore no."),
     ("A. Cat\nyes\n\nB. Dog\n\nno\n\nThe first.", "A. Cat\nyes\n\nB. Dog\n\nno"),
     ("A. Cat\nyes\nB. Dog\nno\nThus, the first.", "A. Cat\nyes\nB. Dog\nno"),
+    ("A. Vitamins A and B are soluble: yes\nB. The answer is DNA, so no",) * 2,
+    ("A. It is \\frac{A}{B}: yes\nB. no",) * 2,
+    ("A. Hm. A and B are right, I think. Yes.\nB. no", "A. Hm. Yes.\nB. no"),
     ("Cats purr, dogs do not.", "Cats purr, dogs do not."),
     ("Cats purr. I choose A.", "Cats purr."),
     ("Cats purr. <answer>{A}</answer>", "Cats purr."),
@@ -128,6 +138,13 @@ def test_an_outage_gives_no_score_but_an_unreadable_reply_is_inconsistent():
   scores = Consistency(model=judge)(group(*texts))
   assert totals(scores) == [None, -1, 0, -1] and "503" in scores[0].error
   assert [score.parts["unreadable"] for score in scores[1:]] == [1, 0, 0] and len(judge.asked) == 3
+
+
+def test_a_judge_that_cannot_read_is_warned_of(caplog):
+  Consistency(model="rule").check_ready()
+  assert "misread" not in caplog.text
+  Consistency(model=Replies(*[Reply("{B")] * 3)).check_ready()
+  assert "The judge misread 2 of 3 plain cases" in caplog.text
 
 
 def test_a_small_judge_is_asked_about_each_passage_once():
@@ -291,6 +308,12 @@ def test_rewriting_keeps_only_faithful_statements_and_a_stopped_build_goes_on(tm
   run.params["policy"] += 1  # Another model's pass rates are not taken for this one's.
   reformulated(tmp_path, examples, run)
   assert run.sampled == 16
+
+
+def test_a_rewrite_must_keep_the_facts_of_the_case():
+  asked = "A child has microcytic anemia with target cells. What is the diagnosis?", "Thalassemia."
+  assert is_faithful("A child with microcytic anemia has thalassemia.", *asked)
+  assert not is_faithful("The diagnosis is thalassemia.", *asked)
 
 
 def down():

@@ -1,5 +1,6 @@
 """RLSF's formulas, its decoding against a plain forward pass, and its two ways to train."""
 
+import dataclasses
 import json
 import shutil
 import types
@@ -10,11 +11,12 @@ import safetensors.numpy
 from scipy.special import softmax
 
 import rl_lm
+from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.config import changed
 from rl_lm.errors import UserError
 from rl_lm.evaluation.calibration import Calibration, auroc, expected_calibration_error
 from rl_lm.recipes.rlsf import preferences, spans
-from rl_lm.recipes.rlsf.collectors import scaled, self_pairs
+from rl_lm.recipes.rlsf.collectors import ScaledReward, scaled, self_pairs
 from rl_lm.recipes.rlsf.decoding import CotDecoding, Trace, confidence
 from rl_lm.rewards.reward_model import RewardModel
 from rl_lm.rollout.collector import GroupCollector
@@ -109,7 +111,12 @@ def test_a_delimited_answer(text, opening, closing, expected):
   [
     ("8 + 0 = 8, not 18 or 8.5", " 8. And 18", "8 + 0 = [8], not 18 or 8.5"),
     ("It is $1,200.", ":\n**$1,200**", "It is $[1,200]."),
-    ("3 eggs, so 3", " 3 eggs.", "[3 eggs], so 3"),
+    ("She has 3 eggs", " She has 3 eggs.", "She has [3] eggs"),
+    ("14 after 2 days", " 2 * 7 = 14.", "[14] after 2 days"),
+    ("14 after 2 days", " 14 in 2 days", None),
+    ("1,000 or 100", " $1000.0.", "[1,000] or 100"),
+    ("x is -5, as 0-5", " -5", "x is [-5], as 0-5"),
+    ("2x, not 12x or 2", " 2x.", "[2x], not 12x or 2"),
     ("She has 72.", " that she sold 72 clips", "She has [72]."),
     ("x = 1/2", r" $\boxed{1/2}$.", "x = [1/2]"),
     ("A fits. And so", " A", "[A] fits. And so"),
@@ -242,11 +249,20 @@ def test_ppo_learns_from_the_scaled_model_and_is_graded_by_the_answers(trained):
   low, high = json.loads((workdir / "reward_model/range.json").read_text()).values()
   assert (low, high) == pytest.approx((min(scores), max(scores)), abs=1e-6)
   for sample in read(workdir / "samples.jsonl"):
-    expected = np.clip(2 * (sample["parts"]["raw"] - low) / (high - low) - 1, -1, 1)
+    expected = np.clip(2 * (sample["parts"].get("raw", low) - low) / (high - low) - 1, -1, 1)
     assert sample["reward"] == pytest.approx(expected) and sample["outcome"] is None
   for result in map(json.loads((workdir / "eval.json").read_text()).get, ("before", "after")):
     assert result["reward"] == result["correct"] and result["with_confidence"] > 0.9
     assert abs(result["correct"] - result["confidence"]) - 0.05 <= result["ece"] < 1
+
+
+def test_what_the_reward_model_never_saw_gets_the_lowest_reward(trained):
+  config = tiny("rlsf", cot_decoding={"opening": "1"})
+  reward = ScaledReward(config, Workdir(trained / "rlsf"))
+  reward.load(pytest.fail, None)  # The range is saved, so it needs no traces.
+  episodes = [Episode.given(Example("", "4+4+4="), (), (), text) for text in ("12", "", "9")]
+  whole, *others = reward([*episodes, dataclasses.replace(episodes[0], truncated=True)])
+  assert "raw" in whole.parts and others == [Score(-1.0)] * 3
 
 
 @pytest.mark.parametrize("name", ["rlsf", "rlsf_dpo"])
@@ -304,7 +320,8 @@ def test_pairs_need_no_answers_and_decoding_resumes(trained, tmp_path, monkeypat
     ({"rlsf.branches": 1}, "rlsf.branches at least 2"),
     ({"cot_decoding.closing": "}"}, "without cot_decoding.opening"),
     ({"cot_decoding.cue": "So the answer is"}, "leaves none of rollout.max_new_tokens"),
-    ({"eval.samples": 2}, "Set eval.samples=1"),
+    ({"eval.samples": 2}, "would ignore eval.samples"),
+    ({"eval.temperature": 0.5}, "would ignore eval.samples, .temperature"),
     ({"eval.collector": ""}, "Set eval.collector=cot_decoding"),
     ({"rollout.collector": ""}, "needs self_reward or self_pairs"),
     ({"recipe": "rlvr"}, "self_reward needs recipe=rlsf"),

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from absl import logging
+
 from rl_lm.errors import UserError, choose
 from rl_lm.recipes.clarity.responses import passages_of
 from rl_lm.rewards.choices import read_choice_set
@@ -43,6 +45,8 @@ _EACH_EXAMPLES = (
   ("Lima is the capital, so choose it.", "Yes"),
   ("This does not apply.", "No"),
 )
+_TRIAL_QUESTION = "Which boxes hold a key?\nA. The red one\nB. The blue one\nC. The green one"
+_TRIALS = ("A", "B", "AC")
 _VERDICT = re.compile(r"\b(?:(no|wrong|incorrect|not (?:correct|right))|yes|correct|right)\b", re.I)
 
 
@@ -71,6 +75,7 @@ class Reader:
     ways = {"set": ("generate", self._sets), "each": ("probabilities", self._each)}
     method, self._read = choose(f"{section}.ask", ask, ways)
     by_rule = model == RULE and not (options.get("url") or options.get("factory"))
+    self._section = section
     self.judge: Any = RuleJudge() if by_rule else make_judge(model, section=section, **options)
     if not hasattr(self.judge, method):
       raise UserError(f"{section}.ask={ask} needs a judge with the method `{method}`.")
@@ -79,6 +84,24 @@ class Reader:
     distinct = list(dict.fromkeys(cases))
     readings = dict(zip(distinct, self._read(distinct) if cases else (), strict=True))
     return [readings[case] for case in cases]
+
+  def check(self) -> None:
+    """Tries plain cases, since a judge that always gives one set would reward that answer."""
+    if hasattr(self.judge, "check_ready"):
+      self.judge.check_ready()
+    lines = [[f"{x}. This is {'correct' if x in s else 'wrong'}." for x in "ABC"] for s in _TRIALS]
+    try:
+      readings = self([Case(_TRIAL_QUESTION, tuple("ABC"), "\n".join(text)) for text in lines])
+    except Exception as error:  # Later calls count it as an outage.
+      logging.warning("The %s failed on its trial: %r", self._section, error)
+      return
+    pairs = zip(readings, map(set, _TRIALS), strict=True)
+    if wrong := sum(not isinstance(read, Failure) and read != meant for read, meant in pairs):
+      logging.warning(
+        "The %s misread %d of %d plain cases, so its findings will mean little. Take a larger "
+        "%s.model, or try the other %s.ask, of set and each.",
+        *(self._section, wrong, len(_TRIALS), self._section, self._section),
+      )
 
   def _sets(self, cases: Sequence[Case]) -> list[Reading]:
     examples = [(quoted({"question": q, "reasoning": r}), reply) for q, r, reply in _SET_EXAMPLES]

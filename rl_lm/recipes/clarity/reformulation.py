@@ -141,7 +141,8 @@ class Reformulation:
 
     options = options_of(self._job.config, rewriting.SECTION)
     settings = [options.get(key) for key in ("model", "factory", "dtype")]
-    texts = iter(self._in_parts("rewrites", settings, pairs, write))
+    written = zip(self._in_parts("rewrites", settings, pairs, write), pairs, strict=True)
+    texts = (text if text and rewriting.is_faithful(text, *pair) else "" for text, pair in written)
     if unload := getattr(model, "unload", None):
       unload()
     return [[s._replace(text=next(texts) or s.text) for s in hand] for hand in hands]

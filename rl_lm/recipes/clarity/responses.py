@@ -1,11 +1,11 @@
 """Takes a response apart: its format, its lines on the options, and what a judge may see of it."""
 
-import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rl_lm.errors import UserError
-from rl_lm.types import Example
+from rl_lm.rewards.choices import read_choice_set
+from rl_lm.types import Episode, Example
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 _FORMAT = re.compile(
@@ -15,16 +15,21 @@ _FORMAT = re.compile(
 _LABEL = re.compile(
   r"[\s*#>-]*+(?:(?i:option|choice|statement) \(?([A-Z])\b|\(?([A-Z])\**[.:)])[\s*.:)]*+"
 )
-_SUMMING_UP = re.compile(
-  r"\b(?:in (?:summary|conclusion|short)|to (?:sum up|summari[sz]e|conclude)|final answer|"
-  r"(?:summary|conclusion)\W{0,2}:)|^\W{0,4}(?:therefore|thus|hence|so|overall)\b",
-  re.IGNORECASE | re.MULTILINE,
+_SUMMING_UP = (
+  r"in (?:summary|conclusion|short)|to (?:sum up|summari[sz]e|conclude)|final answer|"
+  r"(?:summary|conclusion)\W{0,2}:"
 )
-# A set in braces, or words such as "the answer is C" and "I choose A and B".
-_ANNOUNCEMENT = re.compile(
-  r"\{[A-Z\s,\\]*\}|(?i:\b(?:(?:answers?|options?|choices?|statements?|ones)\W{0,2}"
-  r"(?: is| are| would be| must be|:)|I(?: will)? (?:choose|pick|select))\W{0,6}(?:options? )?)"
-  r"(?:[A-Z]+\b|none\b)|\b[A-Z],? (?:and|&) [A-Z] are\b"
+_OPENS_SUMMARY = re.compile(rf"(?i)\W*(?:{_SUMMING_UP}|(?:therefore|thus|hence|so|overall)\b)")
+# X is any letter of the question's, so that "the answer is DNA" stays.
+_CHOOSING = (
+  r"(?i:\b(?:(?:answers?|options?|choices?|statements?|ones|chosen|selected)\W{0,2}"
+  r"(?: is| are| would be|[:=])|I(?: will)? (?:choose|pick|select))\W{0,6}(?:options? )?)"
+)
+_ANNOUNCEMENT = (
+  rf"(?P<set>(?<![\w}}^])\{{(?:X|[\s,\\])*\}}|\\boxed\b|{_CHOOSING}(?:XX+|none)\b)"
+  rf"|{_CHOOSING}X\b"
+  rf"|\bX,? (?:and|&) X are (?:both |the )?(?:correct|right|true|answers)\b"
+  rf"|(?i:\b(?:{_SUMMING_UP}))"
 )
 _SENTENCE_END = re.compile(r"(?<=[^A-Z][.!?])[ \t]+")
 
@@ -45,23 +50,28 @@ def is_formatted(text: str) -> bool:
 
 def is_structured(text: str, letters: Sequence[str]) -> bool:
   """Whether the think block has a line on each option, in order and with no other between."""
-  return _end_of_option_lines(_thinking(text).splitlines(), letters) is not None
+  return _option_lines(_thinking(text).splitlines(), letters) is not None
+
+
+def chosen_in(episode: Episode) -> frozenset[str] | None:
+  """Returns its set. Braces in a response that was cut off before its answer do not count."""
+  cut_off = episode.truncated and "<answer>" not in episode.text
+  return None if cut_off else read_choice_set(episode.text)
 
 
 def reasoning_of(text: str, letters: Sequence[str]) -> str:
   """Returns the think block without its conclusion, or anything else that announces an answer."""
   lines = _thinking(text).splitlines()
-  if (end := _end_of_option_lines(lines, letters)) is None:
+  if span := _option_lines(lines, letters):
+    lines = [line for line in lines[: span.start] if not _names(line, letters)] + lines[span]
+  else:
     # The last paragraph goes, unless it is the only one or brings up another option.
     firsts = {_label(line): place for place, line in reversed(list(enumerate(lines)))}
     last = max((firsts[letter] for letter in letters if letter in firsts), default=0)
     end = max((p for p in range(last, len(lines)) if not lines[p].strip()), default=len(lines))
-  else:
-    last = end - 1
-  head, tail = lines[:last], "\n".join(lines[last:end])
-  if summing_up := _SUMMING_UP.search(tail, 1):
-    tail = tail[: summing_up.start()]
-  return "\n".join(map(_without_announcements, [*head, *tail.splitlines()])).strip()
+    summaries = (p for p in range(last + 1, end) if _OPENS_SUMMARY.match(lines[p]))
+    lines = lines[: next(summaries, end)]
+  return "\n".join(_without_announcements(line, letters) for line in lines).strip()
 
 
 def passages_of(reasoning: str, letters: Sequence[str]) -> dict[str, str]:
@@ -85,20 +95,33 @@ def _label(line: str) -> str | None:
   return match[1] or match[2] if (match := _LABEL.match(line)) else None
 
 
-def _end_of_option_lines(lines: Sequence[str], letters: Sequence[str]) -> int | None:
+def _option_lines(lines: Sequence[str], letters: Sequence[str]) -> slice | None:
   places = [place for place, line in enumerate(lines) if line.strip()]
   labels = [_label(lines[p]) if _LABEL.sub("", lines[p], count=1) else None for p in places]
   for start in range(len(places)):
     if labels[start : start + len(letters)] == list(letters):
-      return places[start + len(letters) - 1] + 1
+      return slice(places[start], places[start + len(letters) - 1] + 1)
   return None
 
 
-def _without_announcements(line: str) -> str:
-  """Cuts at the sentence that has one. In an option's first, only at the announcement itself."""
-  label = match[0] if (match := _LABEL.match(line)) else ""
-  sentences = _SENTENCE_END.split(line[len(label) :])
-  kept = list(itertools.takewhile(lambda s: not _ANNOUNCEMENT.search(s), sentences))
-  if label and not kept:
-    kept = _ANNOUNCEMENT.split(sentences[0])[:1]
-  return (label + " ".join(kept)).rstrip()
+def _names(text: str, letters: Iterable[str]) -> bool:
+  return not set(letters).isdisjoint("".join(re.findall(r"\b[A-Z]\b", text)))
+
+
+def _without_announcements(line: str, letters: Sequence[str]) -> str:
+  """Drops their sentences. In an option's line, one that names no other option is its verdict."""
+  announcement = re.compile(_ANNOUNCEMENT.replace("X", f"[{''.join(letters)}]"))
+  if not (label := _LABEL.match(line)):
+    return " ".join(s for s in _SENTENCE_END.split(line) if not announcement.search(s))
+  others, kept = set(letters) - {_label(line)}, []
+  for sentence in _SENTENCE_END.split(line[label.end() :]):
+    starts = (
+      found.start()
+      for found in announcement.finditer(sentence)
+      if found["set"] or _names(sentence[found.start() :], others)
+    )
+    if (start := next(starts, None)) is None:
+      kept.append(sentence)
+    elif not kept:  # The verdict may come before it.
+      kept.append(sentence[:start])
+  return (label[0] + " ".join(kept)).rstrip()

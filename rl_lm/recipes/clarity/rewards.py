@@ -10,7 +10,13 @@ from rl_lm.config import options_of
 from rl_lm.data.option_sets import as_text
 from rl_lm.errors import UserError
 from rl_lm.recipes.clarity.reading import Case, Reader
-from rl_lm.recipes.clarity.responses import is_formatted, is_structured, letters_of, reasoning_of
+from rl_lm.recipes.clarity.responses import (
+  chosen_in,
+  is_formatted,
+  is_structured,
+  letters_of,
+  reasoning_of,
+)
 from rl_lm.rewards.choices import read_choice_set
 from rl_lm.rewards.judges import Failure
 from rl_lm.types import Episode, Group, Outcome, Score
@@ -37,7 +43,7 @@ class ChoiceSet:
     return list(map(self._score, episodes))
 
   def _score(self, episode: Episode) -> Score:
-    chosen, parts = read_choice_set(episode.text), _form(episode)
+    chosen, parts = chosen_in(episode), _form(episode)
     if (gold := read_choice_set(episode.example.answer or "")) is None:
       raise UserError(f"The gold answer {episode.example.answer!r} is not a set such as {{A, C}}.")
     outcome = Outcome.CORRECT if chosen == gold else Outcome.WRONG
@@ -62,9 +68,9 @@ class Consistency:
     self.needs_timeout = getattr(self.judge, "needs_timeout", True)
 
   def check_ready(self) -> None:
-    """Raises a `UserError` if the judge's server does not answer."""
-    if not self._ready and hasattr(self.judge, "check_ready"):
-      self.judge.check_ready()
+    """Raises a `UserError` if the judge's server does not answer, and warns if it cannot read."""
+    if not self._ready:
+      self._read.check()
     self._ready = True
 
   def __call__(self, episodes: Group) -> list[Score]:
@@ -74,7 +80,7 @@ class Consistency:
     def score(place: int, episode: Episode) -> Score:
       if isinstance(reading := readings.get(place), Failure):
         return Score(None, error=f"The judge gave no answer: {reading.cause}")
-      consistent = reading is not None and reading == read_choice_set(episode.text)
+      consistent = reading is not None and reading == chosen_in(episode)
       unreadable = place in readings and reading is None
       parts = {"consistent": float(consistent), "unreadable": float(unreadable)}
       return Score(parts["consistent"] - 1, parts)
@@ -86,7 +92,7 @@ def case_of(episode: Episode) -> Case | None:
   """Returns what the judge is shown, or None if there is no reasoning or no answer to compare."""
   letters = letters_of(episode.example)
   reasoning = reasoning_of(episode.text, letters)
-  if not reasoning or read_choice_set(episode.text) is None:
+  if not reasoning or chosen_in(episode) is None:
     return None
   return Case(as_text(episode.example.prompt), tuple(letters), reasoning)
 

@@ -1,5 +1,6 @@
 """Has a model turn a stem and an option into one self-contained statement."""
 
+import re
 from collections.abc import Sequence
 
 from ml_collections import ConfigDict
@@ -7,7 +8,7 @@ from ml_collections import ConfigDict
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
 from rl_lm.recipes.clarity.reading import few_shot
-from rl_lm.rewards.judges import Failure, Judge, Reply, judge_section, make_judge, quoted
+from rl_lm.rewards.judges import Failure, Judge, judge_section, make_judge, quoted
 
 SECTION = "rewriter"
 _MAX_TOKENS = 512
@@ -46,12 +47,16 @@ def rewrite(model: Judge, pairs: Sequence[tuple[str, str]]) -> list[str | None]:
       f"The rewriter failed on {len(causes)} of {len(replies)} statements: {causes[0]}\nCheck the "
       f"section `{SECTION}`. The same command then goes on."
     )
-  return [_usable(reply, option) for reply, (_, option) in zip(replies, pairs, strict=True)]
+  return [
+    None if isinstance(r, Failure) or r.truncated else " ".join(r.text.split()) for r in replies
+  ]
 
 
-def _usable(reply: Reply | Failure, option: str) -> str | None:
-  """A model that has dropped the option may have put the right one in its place."""
-  if isinstance(reply, Failure) or reply.truncated:
-    return None
-  text, words = " ".join(reply.text.split()), " ".join(option.rstrip(". ").casefold().split())
-  return text if words in text.casefold() else None
+def is_faithful(text: str, stem: str, option: str) -> bool:
+  """Whether it keeps the option, and half of the stem's longer words.
+
+  A model may put the right answer in the option's place, or drop the facts that make it true.
+  """
+  asked, kept = (set(re.findall(r"\w{4,}", words.casefold())) for words in (stem, text))
+  answer = " ".join(option.rstrip(". ").casefold().split())
+  return answer in text.casefold() and 2 * len(asked & kept) >= len(asked)

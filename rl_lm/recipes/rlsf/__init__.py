@@ -27,7 +27,7 @@ def rlsf(
   branches: int = 10,
   min_gap: float = 0.01,
   only_extremes: bool = False,
-  reward_steps: int = 100,
+  reward_steps: int = 320,
   pairs_per_step: int = 32,
   reward_learning_rate: float = 5e-5,
 ) -> dict[str, Any]:

@@ -8,7 +8,9 @@ from ml_collections import ConfigDict
 
 from rl_lm.checkpoints import files
 from rl_lm.checkpoints.workdir import Workdir
+from rl_lm.config import options_of
 from rl_lm.errors import UserError
+from rl_lm.recipes.rlsf import spans
 from rl_lm.recipes.rlsf.preferences import Ranked
 from rl_lm.rewards.reward_model import STAGE, RewardModel
 from rl_lm.rollout.collector import GroupCollector
@@ -23,18 +25,20 @@ def scaled(score: float, low: float, high: float) -> float:
 
 
 class ScaledReward:
-  """The run's reward model, with its range on the preference data mapped to [-1, 1]."""
+  """The run's reward model, with its range on the preference data mapped to [-1, 1].
+
+  That data has no response that is cut off or lacks an answer, so such a one simply gets -1.
+  """
 
   def __init__(self, config: ConfigDict, workdir: Workdir) -> None:
     self._model = RewardModel(config=config, workdir=workdir)
     self._path = workdir.path / STAGE / "range.json"
     self._range: dict[str, float] = {}
+    options = options_of(config, "cot_decoding")
+    self._opening, self._closing = options.get("opening", ""), options.get("closing", "")
 
   def __call__(self, episodes: Group) -> list[Score]:
-    return [
-      raw if raw.total is None else Score(scaled(raw.total, **self._range), {"raw": raw.total})
-      for raw in self._model(episodes)
-    ]
+    return list(map(self._score, episodes, self._model(episodes)))
 
   def load(self, ranked: Callable[[], Sequence[Ranked]], run: Handle) -> None:
     """Loads the model, and measures its range unless an earlier command has."""
@@ -53,6 +57,15 @@ class ScaledReward:
         )
       files.write_json(self._path, {"low": min(totals), "high": max(totals)})
     self._range = files.read_json(self._path)
+
+  def _score(self, episode: Episode, raw: Score) -> Score:
+    text, opening = episode.text, self._opening
+    span = spans.delimited(text, opening, self._closing) if opening else spans.whole(text)
+    if episode.truncated or not span:
+      return Score(-1.0)
+    if raw.total is None:
+      return raw
+    return Score(scaled(raw.total, **self._range), {"raw": raw.total})
 
 
 def self_reward(collect: GroupCollector, *, config: ConfigDict, workdir: Workdir) -> Collector:

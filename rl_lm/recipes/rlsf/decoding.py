@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from rl_lm.errors import UserError
 from rl_lm.evaluation.calibration import CONFIDENCE, auroc
@@ -13,7 +14,7 @@ from rl_lm.recipes.rlsf import spans
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seams import Handle
-from rl_lm.sampling import Completion, Request, SamplingParams
+from rl_lm.sampling import Completion, Request
 from rl_lm.types import Episode, Example, Group
 
 CUE = "\nSo the answer is"
@@ -39,7 +40,8 @@ class CotDecoding:
   """As an `eval.collector`, answers with the trace that is surest of its answer.
 
   Attributes:
-    collect: Supplies the prompts' wording, the limits and the reward. Its temperature is not used.
+    collect: Supplies the prompts' wording, the limits and the reward.
+    config: The run's, if this evaluates.
     branches: How many first tokens to try. 1 is greedy decoding.
     opening: The delimiter that the answer follows, if the task has one.
     closing: The one after the answer. Empty means the end of the line.
@@ -50,19 +52,24 @@ class CotDecoding:
 
   collect: GroupCollector
   _: dataclasses.KW_ONLY
+  config: dataclasses.InitVar[ConfigDict | None] = None
   branches: int = 10
   opening: str = ""
   closing: str = ""
   cue: str = CUE
   answer_tokens: int = 12
 
-  def __post_init__(self) -> None:
+  def __post_init__(self, config: ConfigDict | None) -> None:
     if not isinstance(self.collect, GroupCollector):
       raise UserError("cot_decoding does its own decoding, so list it first in eval.collector.")
     if self.collect.environment:
       raise UserError("cot_decoding answers in one turn. Unset rollout.environment.")
-    if self.collect.group_size != 1:
-      raise UserError("cot_decoding always gives the same answer. Set eval.samples=1.")
+    sampling, is_hot = self.collect.sampling, config and config.eval.temperature
+    if self.collect.group_size > 1 or is_hot or sampling.top_k or sampling.top_p < 1:
+      raise UserError(
+        "cot_decoding samples nothing, so it would ignore eval.samples, .temperature, .top_k and "
+        ".top_p. Unset those, or else eval.collector and eval.figures."
+      )
     if min(self.branches, self.answer_tokens) < 1:
       raise UserError(
         f"cot_decoding.branches is {self.branches} and cot_decoding.answer_tokens is "
@@ -149,9 +156,7 @@ class CotDecoding:
     return self.collect.sampling.max_new_tokens - len(cue) - self.answer_tokens
 
   def _greedy(self, requests: Sequence[Request], run: Handle, **changes: Any) -> list[Completion]:
-    sampling: SamplingParams = dataclasses.replace(
-      self.collect.sampling, temperature=0.0, top_k=0, top_p=1.0, **changes
-    )
+    sampling = dataclasses.replace(self.collect.sampling, temperature=0.0, **changes)
     written = run.generate(requests, sampling, self.collect.model)
     if sampling.keep_top and any(done.top_probs is None for done in written):
       raise UserError("cot_decoding needs a rollout.generator that heeds SamplingParams.keep_top.")

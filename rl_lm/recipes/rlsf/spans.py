@@ -11,7 +11,8 @@ from rl_lm.rewards.maths import boxes
 Span: TypeAlias = tuple[int, int]
 
 _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|[\n。]")
-_NUMBER = re.compile(r"[0-9]+(?:[.,/][0-9]+)*")
+_NUMBER = re.compile(r"(?:(?<![0-9A-Za-z)])-)?[0-9]+(?:[.,/][0-9]+)*")
+_FORMULA = re.compile(r"[\\^+]|[0-9][a-z]\b")
 _ORNAMENTS = " \t\r\n:\uff1a*$,\"'"
 
 
@@ -38,15 +39,17 @@ def whole(text: str) -> Span | None:
 def matched(text: str, continuation: str) -> Span | None:
   """Returns the last place in `text` that has what the model wrote after the cue.
 
-  That is the continuation's first sentence, or what it boxes. If `text` words it otherwise, its
-  first number will do.
+  That is the continuation's first sentence, or what that boxes, from its last `=` on. If this is
+  one number among words, only the number counts, so that the wording has no say in the confidence.
   """
   sentence = _SENTENCE_END.split(continuation.lstrip(_ORNAMENTS))[0]
-  answer = next(iter(boxes(sentence)), sentence).strip(_ORNAMENTS)
-  for wanted in filter(None, [answer, *_NUMBER.findall(answer)[:1]]):
-    if found := list(re.finditer(_standing_alone(wanted), text)):
-      return found[-1].span()
-  return None
+  if not (answer := next(iter(boxes(sentence)), sentence).rpartition("=")[2].strip(_ORNAMENTS)):
+    return None
+  if len(numbers := _NUMBER.findall(answer)) == 1 and not _FORMULA.search(answer):
+    found = [match for match in _NUMBER.finditer(text) if _plain(match[0]) == _plain(numbers[0])]
+  else:
+    found = list(re.finditer(_standing_alone(answer), text))
+  return found[-1].span() if found else None
 
 
 def token_span(tokens: Sequence[int], span: Span, decode: Callable[[Sequence[int]], str]) -> slice:
@@ -69,6 +72,12 @@ def _trimmed(text: str, start: int, end: int) -> Span | None:
   return (start, end) if start < end else None
 
 
+def _plain(number: str) -> str:
+  """Writes 1,000 and 1000.0 alike."""
+  number = number.replace(",", "")
+  return number.rstrip("0").rstrip(".") if "." in number else number
+
+
 def _closing_brace(text: str, start: int) -> int:
   depth = 1
   for brace in re.compile(r"\\.|[{}]").finditer(text, start):
@@ -78,7 +87,7 @@ def _closing_brace(text: str, start: int) -> int:
 
 
 def _standing_alone(answer: str) -> str:
-  """Keeps 8 from matching in 18 or 8.5, and A in And."""
+  """Keeps 2x from matching in 12x, and A in And."""
 
   def guard(edge: str, of_number: str, of_word: str) -> str:
     return of_number if edge.isdigit() else of_word if edge.isascii() and edge.isalpha() else ""
