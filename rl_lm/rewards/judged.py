@@ -63,7 +63,7 @@ class JudgeReward:
       for e in episodes
     ]
     scores = []
-    for found in self._ask(prompts, [str(rating) for rating in ratings]):
+    for found in ask_probabilities(self.judge, prompts, [str(rating) for rating in ratings]):
       if isinstance(found, Failure):
         scores.append(Score(None, error=found.cause))
       else:
@@ -79,7 +79,7 @@ class JudgeReward:
       for prompt, first, second in pairs
       for a, b in ((first, second), (second, first))
     ]
-    found = self._ask(prompts, ["A", "B"])
+    found = ask_probabilities(self.judge, prompts, ["A", "B"])
     return [_preference(*orders) for orders in zip(found[::2], found[1::2], strict=True)]
 
   def _question(self, task: str, prompt: Prompt, responses: dict[str, str], form: str) -> Messages:
@@ -89,11 +89,15 @@ class JudgeReward:
     parts = quoted({"request": prompt, **responses}), _CAUTION, self._rubric, f"{task} {form}"
     return [{"role": "user", "content": "\n\n".join(parts)}]
 
-  def _ask(self, prompts: Sequence[Prompt], verdicts: Sequence[str]) -> list[np.ndarray | Failure]:
-    found = list(self.judge.probabilities(prompts, verdicts)) if prompts else []
-    if len(found) != len(prompts):
-      raise UserError(f"The judge gave {len(found)} answers to {len(prompts)} prompts.")
-    return [f if isinstance(f, Failure) else _checked(f, len(verdicts)) for f in found]
+
+def ask_probabilities(
+  judge: Judge, prompts: Sequence[Prompt], verdicts: Sequence[str]
+) -> list[np.ndarray | Failure]:
+  """Returns `judge.probabilities`, with a `Failure` for each answer that is no distribution."""
+  found = list(judge.probabilities(prompts, verdicts)) if prompts else []
+  if len(found) != len(prompts):
+    raise UserError(f"The judge gave {len(found)} answers to {len(prompts)} prompts.")
+  return [f if isinstance(f, Failure) else _checked(f, len(verdicts)) for f in found]
 
 
 def _preference(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rl_lm.data.splits import SPLITS
 from rl_lm.errors import UserError, choose, suggest
-from rl_lm.tasks import arithmetic, counting, gym, knights_knaves, relevance, table
+from rl_lm.tasks import arithmetic, counting, gym, knights_knaves, relevance, stories, table
 from rl_lm.tasks.problem import Problem
 from rl_lm.types import Example
 
@@ -34,6 +34,7 @@ TASKS: Mapping[str, Task] = {
   "sum_choices": Task(arithmetic.sum_choices, (1, 2, 3), range(1, 101)),
   "sum_pairs": Task(arithmetic.sum_pairs, (1, 2, 3), range(1, 101)),
   "counting": Task(counting.letter_counts, (5, 10, 14, 20, 28, 40, 80), range(2, 201)),
+  "stories": Task(stories.retellings, (6,), range(2, 7)),
   "table": Task(table.comparisons, (4,), range(2, 27)),
   "relevance": Task(relevance.graded_pairs, (5,), range(2, 6)),
   "knights_knaves": Task(
