@@ -49,9 +49,10 @@ _MODE_FLAGS: dict[str, tuple[str, Callable[..., Any], str]] = {
 }
 _NEEDED = {"merge": "base experts", "diagnose": "base experts", "cascade": "models"}
 _SAMPLED = ("rollout.environment", "tools.functions", "data.row_function")
+_SEARCHED = ("retrieval.retriever", "retrieval.ranker")
 # The keys that can name code, among those that each mode reads.
 _CODE_KEYS = {
-  "eval": ("reward.name", "reward.checker", "eval.figures", *_SAMPLED),
+  "eval": ("reward.name", "reward.checker", "eval.figures", *_SEARCHED, *_SAMPLED),
   "cascade": ("reward.checker", *_SAMPLED),
   "sample": _SAMPLED,
 }
@@ -153,7 +154,8 @@ def _check_trust(saved: Path, mode: str, config: ConfigDict, overridden: flags.F
     code_keys = (*(key for key in SEAM_KEYS if key.startswith("objective.")), *_PLANNED)
   elif config.eval.collector:  # It may need the objective's heads, in any mode that loads weights.
     code_keys += tuple(key for key in SEAM_KEYS if key.startswith(_EVALUATION_SEAMS))
-    code_keys += ("reward.checker",) if mode == "sample" else ()  # A scorer is built as a reward.
+    # A scorer is built as a reward.
+    code_keys += ("reward.checker", *_SEARCHED) if mode == "sample" else ()
   risks = {key: "names code as" for key in code_keys if ":" in str(settings.get(key))}
   if mode == "eval" or (mode == "sample" and config.eval.collector):
     risks |= dict.fromkeys(keys_needing_trust(settings), "sets")

@@ -34,6 +34,7 @@ _FREE = (
     "tools.timeout",
     "tools.workers",
     "code.workers",
+    "retrieval.cache",
   ),
 )
 # Until a later stage has a checkpoint, only what shaped the warm start is fixed.
@@ -47,6 +48,7 @@ _LEFTOVERS = (
   *("config.json", "metrics.jsonl", "samples.jsonl", "report.html", "supervised/*.jsonl"),
   *("checkpoints/*", "evaluations/test-*.json", "evaluations/validation-*.json"),
 )
+_BETWEEN_PATHS = r"\s*[,=]\s*|@\w+\s*(?=,|$)|\bcollection:"
 _OUR_NAMES = re.compile(
   r"(hf|checkpoints|config\.json|eval\.json|metrics\.jsonl|samples\.jsonl)(\.partial)?"
   r"|judge_labels|self_feedback"
@@ -114,7 +116,7 @@ def local_inputs(config: ConfigDict) -> Iterator[tuple[str, str]]:
 
 def _parts(value: str) -> list[str]:
   """Returns what might be a path in a value such as `near=a.csv@test,far=b.csv`."""
-  return [] if value == "scratch" else [value, *re.split(r"\s*[,=]\s*|@\w+\s*(?=,|$)", value)]
+  return [] if value == "scratch" else [value, *re.split(_BETWEEN_PATHS, value)]
 
 
 def _check_is_free(workdir: Workdir) -> None:

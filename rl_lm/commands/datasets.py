@@ -15,6 +15,7 @@ from rl_lm.data import read_examples
 from rl_lm.data.row_functions import RowFunction
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
+from rl_lm.retrieval import collection
 from rl_lm.rewards import WeightedReward
 from rl_lm.rollout.fitting import fitting as fitting
 from rl_lm.types import Example
@@ -29,7 +30,7 @@ def read_source(
   reward: WeightedReward | None,
   answer_field: str | None = None,
 ) -> Examples:
-  """Reads files, `tfds:NAME/SPLIT` or `task:NAME`.
+  """Reads files, `tfds:NAME/SPLIT`, `collection:FOLDER` or `task:NAME`.
 
   Args:
     config: Names the columns.
@@ -88,6 +89,7 @@ def _read(
     row_function=function,
     row_filter=data.filter,
     columns=names.listed(data.columns),
+    rows=collection.read_collection(source) if source.startswith(collection.PREFIX) else None,
   )
 
 

@@ -34,6 +34,8 @@ def evaluate(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> d
     logging.warning("The run was trained on the reward %s, but reward.name is another.", own)
   environment = _environment(config, trained)
   sets = datasets.read_sets(config, config.data.eval, "test", reward)
+  for found in sets.values():
+    reward.check_examples(found)
   _, run, encode = models.open_model(config, trained.workdir if trained else None, environment)
   limits = models.prompt_limit(config, run), names.pair_limit(config, training=False)
   sets = {name: fitting(name, found, encode, *limits) for name, found in sets.items()}

@@ -72,6 +72,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "judge_stories": "recipes.rrr.evaluation:judge_stories",
     "cot_decoding": "recipes.rlsf.decoding:CotDecoding",
     "judge_consistency": "recipes.clarity.evaluation:judge_consistency",
+    "outside_writer": "recipes.opqe.prompted:outside_writer",
     "value_guided": "recipes.ilql:value_guided",
   },
   "eval.figures": {
@@ -80,6 +81,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "story_figures": "recipes.rrr.evaluation:story_figures",
     "reference_overlap": "recipes.rrr.overlap:ReferenceOverlap",
     "table_figures": "recipes.prpo.grading:TableFigures",
+    "retrieval_figures": "recipes.opqe.reward:retrieval_figures",
     "rule_figures": "recipes.taosr_agrl.reward:RuleFigures",
     "calibration": "evaluation.calibration:Calibration",
   },
@@ -90,6 +92,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "choice_set": "recipes.clarity.rewards:ChoiceSet",
     "consistency": "recipes.clarity.rewards:Consistency",
     "structure": "recipes.clarity.rewards:structure",
+    "retrieval": "recipes.opqe.reward:RetrievalReward",
     "overlong": "rewards.simple:Overlong",
     "story_reward": "recipes.rrr.reward:StoryReward",
     "sum_answer": "recipes.stc.sums:sum_answer",

@@ -142,6 +142,8 @@ def _prepare(
     "data.validation": datasets.fingerprint(*validation.values()),
     "supervised.data": datasets.fingerprint(shown),
   }
+  for function in scorer.functions:
+    inputs |= getattr(function, "resume_inputs", dict)()
   if briefing := getattr(environment, "briefing", ""):
     inputs["the environment's briefing"] = briefing
   for key, value in flatten(config) if shown else ():

@@ -36,6 +36,7 @@ def read_examples(
   row_function: RowFunction | None = None,
   row_filter: str = "",
   columns: Sequence[str] = (),
+  rows: Iterable[Row] | None = None,
 ) -> Examples:
   """Reads a whole data set, and raises a `UserError` with the file and line of a fault.
 
@@ -52,17 +53,20 @@ def read_examples(
       method `recognise`, that finds a table's header in place of the prompt's name.
     row_filter: Conditions that a row must meet, such as `level>=4 and type!=Geometry`.
     columns: The names for CSV and TSV files that have no header.
+    rows: The rows of `source`, if it takes a reader of its own.
   """
   source, wanted = os.fspath(source), Wanted(prompt_field, answer_field, require_answer)
   conditions = parse_filter(row_filter)
   tables = _tables(source, wanted, getattr(row_function, "recognise", None), columns)
+  if rows is not None:
+    tables = iter([(source, source, rows)])
   if row_function is preference_pair:  # It reads the prompt itself, to tell it from the responses.
     row_function = functools.partial(preference_pair, prompt_field=prompt_field)
     wanted = dataclasses.replace(wanted, prompt="prompt")
   return Examples(
     example
-    for path, label, rows in tables
-    for example in _examples(path, label, rows, wanted, is_readable, row_function, conditions)
+    for path, label, table in tables
+    for example in _examples(path, label, table, wanted, is_readable, row_function, conditions)
   )
 
 

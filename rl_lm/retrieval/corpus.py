@@ -9,10 +9,11 @@ from rl_lm.data.files import find_files
 from rl_lm.data.streams import read_lines, read_text
 from rl_lm.errors import UserError
 from rl_lm.retrieval.records import Record, read_records
+from rl_lm.tasks import synonyms
 
 _TEXT_COLUMNS = ("text", "contents", "content", "body", "passage", "document", "abstract")
 # What a collection's folder calls its documents: BEIR, MS MARCO, Cranfield and its kin, TREC.
-_USUAL_NAMES = ("corpus", "corpus.*", "collection.tsv*", "*.all", "*.all.*", "docs", "docs.*")
+CORPUS_NAMES = ("corpus", "corpus.*", "collection.tsv*", "*.all", "*.all.*", "docs", "docs.*")
 
 
 class Document(NamedTuple):
@@ -30,6 +31,8 @@ class Document(NamedTuple):
 
 def read_corpus(source: str) -> list[Document]:
   """Returns the documents of a folder, or of `FILE,GLOB,...`, in order."""
+  if source == synonyms.CORPUS:
+    return [Document(*entry) for entry in synonyms.documents().items()]
   paths = _files(source)
   documents: list[Document] = []
   places: dict[str, str] = {}
@@ -48,17 +51,12 @@ def read_corpus(source: str) -> list[Document]:
   return documents
 
 
-def usual_file(folder: str, patterns: tuple[str, ...]) -> str | None:
-  """Returns the first file or folder in `folder` that has one of these names."""
-  matches = (sorted(glob.glob(pattern, root_dir=folder)) for pattern in patterns)
-  return next((os.path.join(folder, names[0]) for names in matches if names), None)
-
-
 def _files(source: str) -> dict[str, str]:
   if not os.path.isdir(folder := os.path.expanduser(source)):
     return {name: file.path for name, file in find_files(source).items()}
-  if usual := usual_file(folder, _USUAL_NAMES):
-    return _files(usual)
+  for pattern in CORPUS_NAMES:
+    if usual := sorted(glob.glob(pattern, root_dir=folder)):
+      return _files(os.path.join(folder, usual[0]))
   paths = {
     n: os.path.join(folder, n) for n in sorted(glob.glob("**", root_dir=folder, recursive=True))
   }

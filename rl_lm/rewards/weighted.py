@@ -84,15 +84,19 @@ class WeightedReward:
     checks = [f.check for f in self.functions if isinstance(f, outcomes.OutcomeReward)]
     return CHECKERS["math"] in checks or CHECKERS["integer"] in checks
 
+  def check_examples(self, examples: Sequence[Example]) -> None:
+    """Shows a data set to each term that has a method of this name."""
+    for function in self.functions:
+      if hasattr(function, "check_examples"):
+        function.check_examples(examples)
+
   def check_gold(self, examples: Sequence[Example]) -> None:
     """Tries the built-in terms on a data set's first gold answers, before any time is spent.
 
-    A term that has a method `check_ready`, as one that needs a server, is asked that instead,
-    and one that has `check_examples` is shown them all.
+    A term that has a method `check_ready`, as one that needs a server, is asked that instead.
     """
+    self.check_examples(examples)
     for (name, _, reward, _), function in zip(self.terms, self.functions, strict=True):
-      if hasattr(function, "check_examples"):
-        function.check_examples(examples)
       if hasattr(function, "check_ready"):
         function.check_ready()
       elif isinstance(function, outcomes.OutcomeReward):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rl_lm.data.splits import SPLITS
 from rl_lm.errors import UserError, choose, suggest
-from rl_lm.tasks import arithmetic, counting, gym, knights_knaves, relevance, stories, table
+from rl_lm.tasks import arithmetic, counting, gym, knights_knaves, relevance, stories, synonyms, table
 from rl_lm.tasks.problem import Problem
 from rl_lm.types import Example
 
@@ -37,6 +37,7 @@ TASKS: Mapping[str, Task] = {
   "stories": Task(stories.retellings, (6,), range(2, 7)),
   "table": Task(table.comparisons, (4,), range(2, 27)),
   "relevance": Task(relevance.graded_pairs, (5,), range(2, 6)),
+  "synonyms": Task(synonyms.queries, (3,), range(2, 5)),
   "knights_knaves": Task(
     knights_knaves.puzzles, (3, 4, 5), range(2, len(knights_knaves.NAMES) + 1)
   ),

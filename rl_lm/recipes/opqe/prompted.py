@@ -1,0 +1,66 @@
+"""Prompted expansion by another model than the policy, such as a large one behind a server."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+
+from rl_lm import hosts
+from rl_lm.config import options_of
+from rl_lm.errors import UserError
+from rl_lm.rewards.judges import Failure, Reply, make_judge
+from rl_lm.rollout.collector import GroupCollector
+from rl_lm.rollout.seams import Collector, Handle
+from rl_lm.types import Episode, Example, Group, Messages, Score
+
+
+def outside_writer(collect: Collector, *, config: ConfigDict) -> Collector:
+  """An evaluation's collector, in which the model of the section `writer` gives the responses."""
+  if not isinstance(collect, GroupCollector):
+    raise UserError("outside_writer must come first in eval.collector.")
+  writer = make_judge(section="writer", **options_of(config, "writer"))
+  sampling, size, reward = collect.sampling, collect.group_size, collect.reward
+
+  def collect_outside(examples: Sequence[Example], run: Handle) -> list[Group]:
+    replies = hosts.on_first(
+      lambda: writer.generate(
+        [_chat(example, config) for example in examples for _ in range(size)],
+        max_new_tokens=sampling.max_new_tokens,
+        temperature=sampling.temperature,
+        seeds=[(run.seed, place) for place in range(len(examples) * size)],
+        stop=sampling.stop_strings,
+      )
+    )
+    episodes = [_episode(examples[place // size], reply) for place, reply in enumerate(replies)]
+    failed = [isinstance(reply, Failure) for reply in replies]
+    if reward:
+      written = [[e] for e, fails in zip(episodes, failed, strict=True) if not fails]
+      scored = iter(run.score(reward, written, len(written)))
+      episodes = [
+        e if fails else next(scored)[0] for e, fails in zip(episodes, failed, strict=True)
+      ]
+    elif any(failed):  # With no scores to count it among, it would pass for an empty passage.
+      raise UserError(episodes[failed.index(True)].score.error)
+    return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+
+  return collect_outside
+
+
+def _chat(example: Example, config: ConfigDict) -> Messages:
+  """The policy's wording, but always as a chat, whatever template the policy has."""
+  prompt, data = example.prompt, config.data
+  chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*map(dict, prompt)]
+  if data.instruction:
+    chat[-1]["content"] += f"\n\n{data.instruction}"
+  if data.system_prompt and chat[0]["role"] != "system":
+    chat.insert(0, {"role": "system", "content": data.system_prompt})
+  return chat
+
+
+def _episode(example: Example, reply: Reply | Failure) -> Episode:
+  episode = Episode.given(example, (), ())
+  if isinstance(reply, Failure):
+    return dataclasses.replace(
+      episode, score=Score(None, error=f"The writer failed: {reply.cause}")
+    )
+  return dataclasses.replace(episode, text=reply.text, truncated=reply.truncated)
