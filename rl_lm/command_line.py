@@ -48,11 +48,11 @@ _MODE_FLAGS: dict[str, tuple[str, Callable[..., Any], str]] = {
   "budget": ("cascade", flags.DEFINE_integer, "the most queries of one model for one prompt"),
 }
 _NEEDED = {"merge": "base experts", "diagnose": "base experts", "cascade": "models"}
-_SAMPLED = ("rollout.environment", "tools.functions", "data.row_function")
-_SEARCHED = ("retrieval.retriever", "retrieval.ranker")
+_SAMPLED = ("rollout.environment", "tools.functions", "data.row_function", "timed_lines.counter")
+_REWARDS_OWN = ("retrieval.retriever", "retrieval.ranker", "homura.embedder")
 # The keys that can name code, among those that each mode reads.
 _CODE_KEYS = {
-  "eval": ("reward.name", "reward.checker", "eval.figures", *_SEARCHED, *_SAMPLED),
+  "eval": ("reward.name", "reward.checker", "eval.figures", *_REWARDS_OWN, *_SAMPLED),
   "cascade": ("reward.checker", *_SAMPLED),
   "sample": _SAMPLED,
 }
@@ -155,7 +155,7 @@ def _check_trust(saved: Path, mode: str, config: ConfigDict, overridden: flags.F
   elif config.eval.collector:  # It may need the objective's heads, in any mode that loads weights.
     code_keys += tuple(key for key in SEAM_KEYS if key.startswith(_EVALUATION_SEAMS))
     # A scorer is built as a reward.
-    code_keys += ("reward.checker", *_SEARCHED) if mode == "sample" else ()
+    code_keys += ("reward.checker", *_REWARDS_OWN) if mode == "sample" else ()
   risks = {key: "names code as" for key in code_keys if ":" in str(settings.get(key))}
   if mode == "eval" or (mode == "sample" and config.eval.collector):
     risks |= dict.fromkeys(keys_needing_trust(settings), "sets")

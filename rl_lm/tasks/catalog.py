@@ -7,7 +7,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rl_lm.data.splits import SPLITS
 from rl_lm.errors import UserError, choose, suggest
-from rl_lm.tasks import arithmetic, counting, gym, knights_knaves, relevance, stories, synonyms, table
+from rl_lm.tasks import (
+  arithmetic,
+  counting,
+  gym,
+  knights_knaves,
+  relevance,
+  stories,
+  synonyms,
+  table,
+  translation,
+)
 from rl_lm.tasks.problem import Problem
 from rl_lm.types import Example
 
@@ -36,6 +46,7 @@ TASKS: Mapping[str, Task] = {
   "counting": Task(counting.letter_counts, (5, 10, 14, 20, 28, 40, 80), range(2, 201)),
   "stories": Task(stories.retellings, (6,), range(2, 7)),
   "table": Task(table.comparisons, (4,), range(2, 27)),
+  "translation": Task(translation.sentences, (5, 6, 7), range(2, 41)),
   "relevance": Task(relevance.graded_pairs, (5,), range(2, 6)),
   "synonyms": Task(synonyms.queries, (3,), range(2, 5)),
   "knights_knaves": Task(

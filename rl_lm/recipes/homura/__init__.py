@@ -1,0 +1,1 @@
+"""Homura (arXiv 2601.10187): translation within a budget of syllables. See docs/homura.md."""
