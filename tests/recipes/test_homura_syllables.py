@@ -14,7 +14,7 @@ from tests.helpers import needs_extra
 WORDS = {
   "en": "trans-la-tion i-de-a a-bout don't rhy-thm busi-ness queue na-ïve B-B-C zor-bi-fied p-l-s",
   "de": "Ü-ber-set-zung Bau-er Ei-er Häu-ser Quel-le Lie-be Na-tion ge-ehrt Bee-re be-en-den "
-  "Mu-se-um The-a-ter Ru-i-ne Ni-veau geht's Bay-ern Z-D-F",
+  "Mu-se-um The-a-ter Ru-i-ne Ni-veau geht's Bay-ern viel-leicht spe-zi-ell Z-D-F",
   "es": "tra-duc-ción dí-a pa-ís a-é-re-o ciu-dad buey muy y a-yu-da a-quí guí-a que-so "
   "pin-güi-no le-er a-ho-ra U-ru-guay cuí-da-te o-í-ais",
 }

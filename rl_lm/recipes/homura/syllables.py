@@ -20,7 +20,8 @@ _WORD = re.compile(r"[^\W\d_]+(?:'[^\W\d_]+)*")
 
 # Each match is the vowel or diphthong at the heart of one syllable.
 _GERMAN = re.compile(
-  r"^[bg]e(?=e(?!re|te?$)|u[nr]|i(?:rr|mpf|nhalt|nflu))|e(?=um$)|i(?=ell)"  # ge-ehrt, Muse-um
+  # First, vowels that the next does not join: ge-ehrt, Muse-um, spezi-ell.
+  r"^[bg]e(?=e(?!re|te?$)|u[nr]|i(?:rr|mpf|nhalt|nflu))|e(?=um$)|(?<=...)i(?=elle?[mnrs]?$)"
   r"|eau|[ae][iuy]|äu|aa|ee|oo|ie|(?<=[stg])i[oö](?=[ns])|[aeiouyäöüéèà]"
 )
 _SPANISH = re.compile(r"[iuü]*[aeoáéíóú][iuy]?|[iuü]+y?|y(?![aeiouáéíóú])")
