@@ -18,6 +18,7 @@ from rl_lm.commands.method import MethodParts, Seams
 from rl_lm.commands.tables import print_results
 from rl_lm.config import check_config, flatten, load_config
 from rl_lm.data.pairs import is_pair
+from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
 from rl_lm.evaluation.report import write_report
 from rl_lm.model.decoder import Decoder
@@ -25,7 +26,7 @@ from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.rewards import RewardSpec
 from rl_lm.rollout.conversation import demonstration
 from rl_lm.rollout.seams import Annotator, Collector, Environment, Generator, Hook, PromptSource
-from rl_lm.training.evaluator import Validation
+from rl_lm.training.evaluator import Evaluator, Validation
 from rl_lm.training.job import Job
 from rl_lm.training.spectra import MeasureSpectrum
 from rl_lm.training.wandb_log import WandbLog
@@ -89,7 +90,7 @@ def train(
     hosts.check_same("their configs. Give each the same one.", config.to_dict)
     guards.check_can_train(folder, config)
     recipe = names.seam(config, "recipe", config.recipe or "rlvr", folder)
-    job, inputs = _prepare(config, folder, seams, getattr(recipe, "warm_start_keys", ()))
+    job, inputs = _prepare(config, folder, seams, recipe)
     folder.begin(config.to_dict(), inputs, job.card)
     with job.wandb.running():
       results = recipe(job)
@@ -102,10 +103,10 @@ def train(
 
 
 def _prepare(
-  config: ConfigDict, folder: Workdir, seams: Seams, warm_start_keys: tuple[str, ...]
+  config: ConfigDict, folder: Workdir, seams: Seams, recipe: object
 ) -> tuple[Job, dict[str, str]]:
   """Resolves, reads and checks, and writes nothing. Also returns what a resume must match."""
-  data = config.data
+  data, warm_start_keys = config.data, getattr(recipe, "warm_start_keys", ())
   given = {f"the argument {name}": "given" for name in seams.replacing_keys}
 
   # Names and files come first: their mistakes should not wait for a download.
@@ -116,18 +117,18 @@ def _prepare(
   if config.rollout.generator and not generator:
     generator = names.maker(config, "rollout.generator", config.rollout.generator, folder)
 
-  if not data.train:
+  if not (data.train or getattr(recipe, "makes_examples", False)):
     raise UserError(
       "No data is named. Pass --config.data.train=FILE, tfds:NAME/SPLIT or task:NAME."
     )
   grader = scorer if parts.grades_training else None
-  examples = datasets.read_source(config, data.train, "train", grader)
+  examples = datasets.read_source(config, data.train, "train", grader) if data.train else Examples()
   test = datasets.read_sets(config, data.eval, "test", scorer)
   validation = datasets.read_sets(config, data.validation, "validation", scorer)
   if validation and not config.eval.every:
     raise UserError("data.validation is read every eval.every steps, which is 0. Set it.")
   shown: Sequence[Example] = []
-  if warm.steps:
+  if warm.steps and (warm.data or data.train):
     shown = datasets.read_source(
       config, warm.data or data.train, "train", scorer, warm.target_field
     )
@@ -158,17 +159,19 @@ def _prepare(
     config, folder if folder.has_checkpoint else None, environment
   )
   if check := getattr(environment, "check_model", None):
-    check(encode, examples[0])
+    check(encode, examples[0] if examples else Example("a probe", "x"))
   if generator:
     run.generator = generator(run.sampler_decoder, card.tokenizer, run.sampler_mesh)
   limit = models.prompt_limit(config, run)
   fit = functools.partial(datasets.fitting, encode=encode, limit=limit, response_limit=longest)
-  tester, validator = (
-    resolve.evaluator_of(
-      config, {n: fit(n, s) for n, s in sets.items()}, encode, scorer, environment, folder
-    )
-    for sets in (test, validation)
-  )
+
+  def fit_each(sets: datasets.Sets) -> dict[str, Sequence[Example]]:
+    return {name: fit(name, found) for name, found in sets.items()}
+
+  def evaluator(sets: datasets.Sets) -> Evaluator | None:
+    return resolve.evaluator_of(config, sets, encode, scorer, environment, folder)
+
+  tester, validator = evaluator(tested := fit_each(test)), evaluator(fit_each(validation))
   hooks: list[Hook] = []
   if every := config.optimizer.measure_spectrum_every:
     hooks.append(MeasureSpectrum(folder.evaluations, every, config.rl.steps))
@@ -192,6 +195,9 @@ def _prepare(
     method_on=lambda examples: parts.build(examples, encode, hooks),
     method_for=lambda other, examples: MethodParts(other, folder).build(examples, encode),
     test=tester,
+    test_with=lambda more: evaluator(tested | fit_each(more)),
+    fitting=fit,
+    environment=environment,
     wandb=wandb,
   )
   return job, inputs

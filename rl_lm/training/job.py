@@ -14,6 +14,7 @@ from rl_lm.checkpoints.files import exists, read_json
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.model.card import ModelCard
 from rl_lm.rollout.prompts import PromptEncoder
+from rl_lm.rollout.seams import Environment
 from rl_lm.training.evaluator import Evaluator
 from rl_lm.training.method import Method
 from rl_lm.training.run import Run
@@ -35,6 +36,9 @@ class Job:
     method_on: Builds `method` anew, with all its seams, for examples that the recipe has made.
     method_for: Builds the method of another stage, from a changed config and its examples.
     test: Evaluates on the sets of `data.eval`, if there are any.
+    test_with: Builds `test` anew, with further sets by name that the recipe has made.
+    fitting: (name, examples) -> those whose prompts fit. It warns of the others.
+    environment: The run's, if it has one.
   """
 
   config: ConfigDict
@@ -51,6 +55,9 @@ class Job:
   method_on: Callable[[Sequence[Example]], Method]
   method_for: Callable[[ConfigDict, Sequence[Example]], Method]
   test: Evaluator | None
+  test_with: Callable[[Mapping[str, Sequence[Example]]], Evaluator | None]
+  fitting: Callable[[str, Sequence[Example]], Sequence[Example]]
+  environment: Environment | None
   wandb: WandbLog
 
   def stage(self, name: str, steps: int) -> Stage:
