@@ -41,7 +41,7 @@ _FREE = (
 WARM_START = (
   *("seed", "recipe", "model.", "supervised.", "data.chat", "data.system_prompt"),
   *("data.instruction", "rollout.max_prompt_tokens", "reward.answer_format", "eval.level_field"),
-  "tools.",
+  *("tools.", "rollout.environment", "rollout.max_observation_tokens"),
 )
 # What a run leaves if it stops before its first checkpoint. It may then start again.
 _LEFTOVERS = (
@@ -51,6 +51,7 @@ _LEFTOVERS = (
 _BETWEEN_PATHS = r"\s*[,=]\s*|@\w+\s*(?=,|$)|\bcollection:"
 _OUR_NAMES = re.compile(
   r"(hf|checkpoints|config\.json|eval\.json|metrics\.jsonl|samples\.jsonl)(\.partial)?"
+  r"|synthetic_pairs|selected_pairs"
   r"|judge_labels|self_feedback"
 )
 

@@ -41,16 +41,16 @@ class Conversation:
   ) -> None:
     self._example, self._environment, self._tokenizer = example, environment, tokenizer
     self._budget, self._chat = budget, chat
-    self._turns: list[str] = []
+    self.turns: list[str] = []
     self._answers: list[Messages] = []
 
   def __call__(self, tokens: Sequence[int]) -> Sequence[int] | Awaited | None:
     stop_ids, environment = self._tokenizer.stop_ids, self._environment
-    start = () if self._turns else self._tokenizer.encode(self._example.prefix)
-    self._turns.append(self._tokenizer.decode([t for t in (*start, *tokens) if t not in stop_ids]))
-    if len(self._turns) == self._budget.max_turns or self._is_final(self._turns[-1]):
+    start = () if self.turns else self._tokenizer.encode(self._example.prefix)
+    self.turns.append(self._tokenizer.decode([t for t in (*start, *tokens) if t not in stop_ids]))
+    if len(self.turns) == self._budget.max_turns or self._is_final(self.turns[-1]):
       return None
-    ask: Callable[[], Any] = functools.partial(_answer, environment, self._example, *self._turns)
+    ask: Callable[[], Any] = functools.partial(_answer, environment, self._example, *self.turns)
     joined = functools.partial(self._joined, closed=tokens[-1] in stop_ids)
     if not (getattr(environment, "concurrent", False) or _is_async(environment)):
       return joined(ask)
@@ -62,7 +62,7 @@ class Conversation:
     """Adds the messages and their counts. A turn that still awaits a reply is no answer."""
     count = int(episode.turns[-1])  # The last reply may not have fitted.
     messages: list[Mapping[str, Any]] = []
-    for turn, answer in zip(self._turns, self._answers[:count], strict=False):
+    for turn, answer in zip(self.turns, self._answers[:count], strict=False):
       messages += [{"role": "assistant", "content": turn}, *answer]
     results = [m for answer in self._answers for m in answer if m["role"] == "tool"]
     metrics = {"turns": count + 1, "observation_tokens": int((~episode.chosen).sum())}

@@ -40,7 +40,7 @@ def between_turns(
   if not chat:
     return tokenizer.encode(f"\n\n{as_plain_text(safe)}\n\n")
   if not _shows_tool_messages(tokenizer):
-    safe = _as_users(safe)
+    safe = as_users(safe)
   try:
     whole = _rendered(safe, tokenizer)
   except Exception as error:  # A chat template may raise anything at a chat it dislikes.
@@ -76,8 +76,8 @@ def _shows_tool_messages(tokenizer: Tokenizer) -> bool:
   return "marker" in tokenizer.decode(ids)
 
 
-def _as_users(messages: Messages) -> list[dict[str, Any]]:
-  """Such templates may also insist that roles alternate, so neighbours are joined."""
+def as_users(messages: Messages) -> list[dict[str, Any]]:
+  """Words tools' results as the user's. Roles may have to alternate, so neighbours are joined."""
   joined: list[dict[str, Any]] = []
   for message in messages:
     role, text = message["role"], message["content"]

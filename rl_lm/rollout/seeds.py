@@ -22,6 +22,8 @@ class Stream(enum.IntEnum):
   JUDGED_PAIRS = 14
   CRITIQUES = 41
   ATTEMPTS = 42
+  PASSAGES = 47
+  SYNTHESIS = 48
   RANKING = 51
   DEALING = 52
   REFINE_ORDER = 53

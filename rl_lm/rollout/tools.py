@@ -86,7 +86,7 @@ class Tools:
     return [turn.strip() for turn in _END_OF_CALLS.split(text) if turn.strip()] or [text]
 
   def __call__(self, example: Example, turns: Sequence[str]) -> Messages | None:
-    calls = [text.partition(_CLOSE)[0] for text in turns[-1].split(_OPEN)[1:]]
+    calls = calls_in(turns[-1])
     tasks = [functools.partial(self._result, call) for call in calls[: self._most]]
     results = [
       task() for task in ([in_background(t).result for t in tasks] if self.concurrent else tasks)
@@ -122,6 +122,16 @@ class Tools:
           raise BadCall(f"There is no tool {name!r}. {suggest(name, self._tools)}")
         return name, self._tools[name].checked(given)
     raise BadCall(f"Write a call as {_FORM}")
+
+
+def calls_in(turn: str) -> list[str]:
+  """Returns the text of each call, well-formed or not."""
+  return [text.partition(_CLOSE)[0] for text in turn.split(_OPEN)[1:]]
+
+
+def written_call(name: str, arguments: Mapping[str, Any]) -> str:
+  """Returns a call as the policy should write it."""
+  return f"{_OPEN}{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}{_CLOSE}"
 
 
 def _failure(name: str, cause: str) -> dict[str, Any]:

@@ -264,7 +264,7 @@ def test_every_shipped_config_runs_in_small(name, tmp_path, quick_warm_starts):
   config.mesh.data = 1
   if config.data.train.startswith("task:gym."):
     needs_extra("reasoning_gym")
-  if config.reward.name == "retrieval":
+  if config.reward.name == "retrieval" or "search" in config:
     needs_extra("bm25s")
   if config.reward.name == "code" and sandbox.fault():
     pytest.skip(sandbox.fault())

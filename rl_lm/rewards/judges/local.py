@@ -118,6 +118,16 @@ class LocalJudge:
       replies = map(reply, self._sample(params, requests, sampling))
       return [ids if isinstance(ids, Failure) else next(replies) for ids in encoded]
 
+  def complete(
+    self, requests: Sequence[Request], sampling: SamplingParams
+  ) -> list[Completion | Failure]:
+    """Like `generate`, but in token ids, and so with an environment's replies between turns."""
+    faults = [self._too_long(request.prompt, sampling.max_new_tokens) for request in requests]
+    fit = [request for request, fault in zip(requests, faults, strict=True) if not fault]
+    with self._loaded() as params:
+      done = iter(self._sample(params, fit, sampling))
+    return [fault or next(done) for fault in faults]
+
   def probabilities(
     self, prompts: Sequence[Prompt], verdicts: Sequence[str]
   ) -> list[np.ndarray | Failure]:
@@ -160,10 +170,13 @@ class LocalJudge:
       ids = self.tokenizer.encode_prompt(prompt)
     except Exception as error:  # A chat template may raise anything at a chat it dislikes.
       return Failure(f"{self._name} cannot encode the prompt: {error!r}")
+    return self._too_long(ids, reply_tokens) or ids
+
+  def _too_long(self, ids: Sequence[int], reply_tokens: int) -> Failure | None:
     room = self._decoder.arch.context_length - reply_tokens
     if not 0 < len(ids) <= room:
       return Failure(f"The prompt has {len(ids)} tokens, but {self._name} takes 1 to {room}.")
-    return ids
+    return None
 
   def _sample(
     self, params: PyTree, requests: Sequence[Request], sampling: SamplingParams

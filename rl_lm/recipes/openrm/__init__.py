@@ -1,0 +1,178 @@
+"""OpenRM: a pairwise judge that searches for evidence, trained on pairs made from documents.
+
+After "OpenReward", arXiv 2510.24636. docs/openrm.md says what is from the paper and what is ours.
+"""
+
+import collections
+import dataclasses
+import functools
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from absl import logging
+
+from rl_lm import hosts
+from rl_lm.checkpoints import files
+from rl_lm.config import flatten, options_of
+from rl_lm.data.splits import split_of
+from rl_lm.errors import UserError, choose, suggest
+from rl_lm.recipes.openrm.parts import check_unchanged, in_parts, write_rows
+from rl_lm.recipes.openrm.rows import JudgedPair, scripted, tool_of
+from rl_lm.recipes.openrm.search import Search
+from rl_lm.recipes.openrm.synthesis import Draft, Synthesis
+from rl_lm.recipes.rlvr import warm_start
+from rl_lm.rewards.judges import make_judge
+from rl_lm.rollout.seeds import Stream
+from rl_lm.training.job import Job
+from rl_lm.training.rl import train_rl
+from rl_lm.types import Example
+
+FOLDER = "synthetic_pairs"
+_COLUMNS = ("prompt", "chosen", "rejected", "tool", "document", "kind")
+_TEACHER_KEYS = ("teacher.model", "teacher.factory", "teacher.dtype")
+_EPISODE_KEYS = ("search.", "judged_pair.", "openrm.")
+
+
+def openrm(
+  job: Job,
+  *,
+  pairs: int = 4096,
+  held_out_pairs: int = 256,
+  held_out: str = "test",
+  altered_facts: int = 1,
+  unaided: float = 0.5,
+  length_ratio: float = 1.5,
+  margin: float = 0.5,
+  temperature: float = 0.7,
+  teacher_tokens: int = 128,
+) -> dict[str, Any]:
+  """Makes pairs from the corpora, shows the judge some scripted episodes, and trains it by RL.
+
+  Args:
+    job: Any pairs of `data.train` join the synthetic ones.
+    pairs: How many passages to try to make a training pair from.
+    held_out_pairs: How many more, of other documents, for the evaluation set `synthetic`.
+    held_out: Whether those are the `test` or the `validation` documents.
+    altered_facts: How many facts of the right answer are changed to make a wrong one.
+    unaided: The share of wrong answers that are instead written without the passage.
+    length_ratio: A pair is dropped if one answer is more than so many times as long as the other.
+    margin: It is also dropped unless the teacher, given the passage, finds the right answer
+      likelier to be correct than the wrong one by more than this.
+    temperature: The teacher's.
+    teacher_tokens: The most for a question or an answer.
+  """
+  config, search = job.config, job.environment
+  if not isinstance(search, Search) or config.data.row_function != "judged_pair":
+    raise UserError(
+      "The recipe openrm needs rollout.environment=search and data.row_function=judged_pair. For "
+      "a judge without tools, set search.calls=0."
+    )
+  if min(pairs, held_out_pairs) < 0 or not (pairs or job.examples):
+    raise UserError(
+      f"openrm.pairs is {pairs} and openrm.held_out_pairs is {held_out_pairs}. Neither may be "
+      "below 0, and without data.train the first must be at least 1."
+    )
+  if 0 < config.rollout.max_turns <= search.calls:
+    raise UserError(
+      "rollout.max_turns leaves no turn for a verdict after search.calls. Set it to 0."
+    )
+  choose("openrm.held_out", held_out, {"test": None, "validation": None})
+  _check_tools(job, search)
+  synthesis = Synthesis(altered_facts, unaided, length_ratio, margin, temperature, teacher_tokens)
+  train, test = _synthetic(job, search, synthesis, {"train": pairs, held_out: held_out_pairs})
+
+  train = [*job.fitting("the synthetic pairs", train)]
+  examples, shown = [*job.examples, *train], [*job.demonstrations]
+  if not (config.supervised.data or config.supervised.target_field):
+    shown += train
+  if config.supervised.steps and not shown:
+    raise UserError("supervised.target_field needs pairs with that column in supervised.data.")
+  if not config.supervised.target_field:
+    shown = [scripted(example, search.calls > 0) for example in shown]
+  tester = job.test_with({"synthetic": test} if test else {})
+  job = dataclasses.replace(job, examples=examples, demonstrations=shown, test=tester)
+  rl = job.stage("rl", config.rl.steps)
+  if not rl.started:
+    warm_start(job)
+    job.evaluate_before()
+  train_rl(job.run, rl, job.method_on(examples), config)
+  return job.finish()
+
+
+vars(openrm).update(makes_examples=True)
+
+
+def _check_tools(job: Job, search: Search) -> None:
+  for example in (*job.examples, *job.demonstrations):
+    if (tool := tool_of(example)) and tool not in search.corpora:
+      raise UserError(
+        f"{example.id} names the tool {tool!r}, which search.corpora lacks. "
+        f"{suggest(tool, search.corpora)}"
+      )
+
+
+def _synthetic(
+  job: Job, search: Search, synthesis: Synthesis, counts: dict[str, int]
+) -> list[list[Example]]:
+  """Returns the pairs of each split, and writes them. Saved parts need no teacher."""
+  config, folder = job.config, job.workdir.path / FOLDER
+  keys = {key: x for key, x in flatten(config) if key.startswith(_TEACHER_KEYS + _EPISODE_KEYS)}
+  check_unchanged(job.workdir, folder, keys | {"the corpora's contents": search.digest})
+  settings = [dataclasses.asdict(synthesis), [keys.get(key) for key in _TEACHER_KEYS]]
+  teacher = functools.cache(functools.partial(_teacher, job))
+  place, sets = JudgedPair(**options_of(config, "judged_pair")).placed, []
+  for split, count in counts.items():
+    given = draw_passages(search, split, count, config.seed)
+    drafts = in_parts(folder, "the teacher", settings, given, lambda x: synthesis(teacher(), x))
+    rows = [{name: d[name] for name in _COLUMNS} for d in drafts if "dropped" not in d]
+    if count:
+      write_rows(folder / f"{split}.jsonl", rows)
+      files.write_json(folder / f"{split}_summary.json", summary := _summary(drafts))
+      if split == "train" and not rows:
+        raise UserError(
+          f"No training pair could be made: {summary}. {folder / 'parts'} has the teacher's "
+          "texts and errors, and must be deleted for it to be asked again. Name a stronger "
+          "teacher.model, give more documents, or loosen openrm.margin and openrm.length_ratio."
+        )
+      if 2 * len(rows) < count and hosts.is_first():
+        logging.warning("Of %d %s pairs, only %d were made: %s", count, split, len(rows), summary)
+    sets.append(
+      [
+        Example(f"{FOLDER}/{split}.jsonl:{line}", row["prompt"], row["answer"], row)
+        for line, row in enumerate(map(place, rows), 1)
+      ]
+    )
+  if teacher.cache_info().currsize and hasattr(teacher(), "unload"):
+    teacher().unload()  # Training needs the room.
+  return sets
+
+
+def draw_passages(search: Search, split: str, count: int, seed: int) -> list[Draft]:
+  """Draws from the split's documents, without repeats. The corpora take turns while they last."""
+  ranked = []
+  for number, (tool, passages) in enumerate(search.corpora.items()):
+    order = np.random.default_rng((seed, Stream.PASSAGES, number)).permutation(len(passages))
+    own = (i for i in map(int, order) if split_of(passages[i].id) == split)
+    for rank, index in zip(range(count), own, strict=False):
+      draft = {"tool": tool, "document": passages[index].id, "passage": passages[index].text}
+      ranked.append((rank, number, draft | {"seed": [seed, Stream.SYNTHESIS, number, index]}))
+  return [draft for *_, draft in sorted(ranked)[:count]]
+
+
+def _teacher(job: Job) -> Any:
+  teacher = make_judge(section="teacher", **options_of(job.config, "teacher"))
+  if not all(hasattr(teacher, name) for name in ("generate", "probabilities")):
+    raise UserError("The model of teacher.factory needs `generate` and `probabilities`.")
+  if hasattr(teacher, "check_ready"):
+    teacher.check_ready()
+  return teacher
+
+
+def _summary(drafts: Sequence[Draft]) -> dict[str, float]:
+  """`longer_wins` is the accuracy of a judge that only compares lengths."""
+  fates = collections.Counter(draft.get("dropped", "kept") for draft in drafts)
+  gaps = [len(d["chosen"]) - len(d["rejected"]) for d in drafts if "dropped" not in d]
+  cue = {"longer_wins": statistics.fmean((np.sign(gaps) + 1) / 2)} if gaps else {}
+  return {"passages": len(drafts), "kept": 0, **fates, **cue}

@@ -1,0 +1,84 @@
+"""Does slow work a part at a time, shared out over the hosts, and keeps it for a resume."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from absl import logging
+
+from rl_lm import hosts
+from rl_lm.checkpoints import files
+from rl_lm.checkpoints.workdir import Workdir
+from rl_lm.errors import UserError
+from rl_lm.rewards.judges.cache import fingerprint
+from rl_lm.training.progress import progress_bar
+
+Record: TypeAlias = dict[str, Any]
+_PART = 64
+
+
+def in_parts(
+  folder: Path,
+  who: str,
+  settings: Any,
+  items: Sequence[Any],
+  work: Callable[[Sequence[Any]], list[Record]],
+) -> list[Record]:
+  """Returns a record for each item. A part's file is named after its items and the `settings`.
+
+  A record has an `error` if the model, `who`, failed on it. A part in which most do is not kept.
+  """
+  records: list[Record] = []
+  with progress_bar(f"asking {who}", len(items)) as bar:
+    for start in range(0, len(items), _PART):
+      some = items[start : start + _PART]
+      path = folder / "parts" / f"{fingerprint([settings, some])[:16]}.json"
+      if not files.exists(path):
+        files.write_json(path, {"records": _part(who, some, work)})
+      records += files.read_json(path)["records"]
+      bar.update(len(some))
+  if (errors := _errors(records)) and hosts.is_first():
+    logging.warning("%s They are left out.", _failures(who, errors, len(records)))
+  return records
+
+
+def check_unchanged(workdir: Workdir, folder: Path, inputs: Mapping[str, Any]) -> None:
+  """Notes what the folder's pairs depend on. Once the run has a checkpoint, that may not change."""
+  path, now = folder / "inputs.json", json.loads(json.dumps(inputs))
+  if workdir.has_checkpoint and files.exists(path):
+    saved = files.read_json(path)
+    if changes := [name for name in saved | now if saved.get(name) != now.get(name)]:
+      raise UserError(
+        f"{workdir.path} holds another run: {', '.join(changes)} changed. Resume it as it was "
+        f"started, which {path} shows, or choose a new workdir."
+      )
+  files.write_json(path, now)
+
+
+def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+  """Writes JSON lines."""
+  files.write_bytes(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+
+def _part(
+  who: str, items: Sequence[Any], work: Callable[[Sequence[Any]], list[Record]]
+) -> list[Record]:
+  count, own = hosts.count(), items[hosts.index() :: hosts.count()]
+  shares = hosts.on_each(functools.partial(work, own) if own else list)
+  records = [shares[place % count][place // count] for place in range(len(items))]
+  # A short last part could otherwise stop the run for good, on one prompt that is too long.
+  if 2 * len(errors := _errors(records)) > max(len(items), 8):
+    raise UserError(
+      f"{_failures(who, errors, len(items))}\nMend that, and the same command goes on."
+    )
+  return records
+
+
+def _errors(records: Sequence[Record]) -> list[str]:
+  return [record["error"] for record in records if "error" in record]
+
+
+def _failures(who: str, errors: Sequence[str], count: int) -> str:
+  return f"For {len(errors)} of {count} pairs, {who} failed: {errors[0]}"
