@@ -52,9 +52,13 @@ class Conversation:
       return None
     ask: Callable[[], Any] = functools.partial(_answer, environment, self._example, *self.turns)
     joined = functools.partial(self._joined, closed=tokens[-1] in stop_ids)
-    if not (getattr(environment, "concurrent", False) or _is_async(environment)):
+    begin = getattr(environment, "begin", None)
+    if not (begin or getattr(environment, "concurrent", False) or _is_async(environment)):
       return joined(ask)
-    if hosts.is_first():
+    if hosts.is_first() and begin:
+      result = begin(self._example, tuple(self.turns))
+      ask = functools.partial(_answer, lambda *_: result(), self._example)
+    elif hosts.is_first():
       ask = in_background(ask).result
     return Awaited(lambda: joined(ask), self._budget.reply_wait_tokens)
 

@@ -24,6 +24,8 @@ class Stream(enum.IntEnum):
   ATTEMPTS = 42
   PASSAGES = 47
   SYNTHESIS = 48
+  FACT_ORDERS = 45
+  DIALOGUES = 46
   RANKING = 51
   DEALING = 52
   REFINE_ORDER = 53

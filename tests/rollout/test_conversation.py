@@ -14,7 +14,7 @@ from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.rewards import make_reward
 from rl_lm.rollout import episode_bytes
 from rl_lm.rollout.collector import GroupCollector
-from rl_lm.rollout.conversation import Budget, demonstration
+from rl_lm.rollout.conversation import Budget, Conversation, demonstration
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.tools import Tools
 from rl_lm.sampling import SamplingParams
@@ -187,3 +187,16 @@ def test_a_model_that_could_not_use_tools_is_refused_at_the_start(change, messag
   Tools(echo).check_model(altered(lambda backend: None), EXAMPLE)
   with pytest.raises(UserError, match=message):
     Tools(echo).check_model(altered(change), EXAMPLE)
+
+
+def test_an_environment_that_begins_its_replies_is_asked_for_them_only_later():
+  asked = []
+
+  class Patient:
+    def begin(self, example, turns):
+      return lambda: asked.append(turns) or f"heard {turns[-1]}"
+
+  tokenizer = chat_tokenizer()
+  reply = Conversation(EXAMPLE, Patient(), tokenizer, Budget(), chat=True)(tokenizer.encode("hi"))
+  assert not asked
+  assert tokenizer.decode(reply.result()) == "heard hi" and asked == [("hi",)]

@@ -1,0 +1,50 @@
+"""The recipe's four frozen models, each named by a judge's section of the config."""
+
+import weakref
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from rl_lm.config import options_of
+from rl_lm.errors import UserError
+from rl_lm.judge_options import JudgeOptions
+from rl_lm.recipes.promed.scripted import SCRIPTED
+from rl_lm.rewards.judges import make_judge
+
+_local: weakref.WeakValueDictionary[JudgeOptions, Any] = weakref.WeakValueDictionary()
+
+
+def frozen_model(config: ConfigDict, section: str, *methods: str) -> Any:
+  """Returns a judge with these methods. Sections that name one local model share its weights."""
+  options = named_in(config, section)
+  checked = JudgeOptions.checked(section, options)
+  if checked.factory or checked.url:
+    judge = make_judge(section=section, **options)
+  elif checked.model == "scripted":
+    judge = SCRIPTED[section](config)
+  elif (judge := _local.get(checked)) is None:  # type: ignore[assignment]
+    judge = _local[checked] = make_judge(section=section, **options)
+  for method in methods:
+    if not hasattr(judge, method):
+      raise UserError(f"{section}.factory gives a judge without the method `{method}`. Add it.")
+  return judge
+
+
+def named_in(config: ConfigDict, section: str) -> dict[str, Any]:
+  """Returns the section's options. If they name no model, it is the policy's starting one."""
+  options = options_of(config, section)
+  if not any(options.get(name) for name in ("model", "factory", "url")):
+    options["model"] = config.model.name
+  return options
+
+
+def identity(config: ConfigDict, section: str) -> list[str]:
+  """Returns those of its options that decide what it answers."""
+  given = JudgeOptions.checked(section, named_in(config, section))
+  return [given.model, given.factory, given.dtype]
+
+
+def check_ready(judge: Any) -> None:
+  """Raises a `UserError` if it has a server that does not answer."""
+  if hasattr(judge, "check_ready"):
+    judge.check_ready()

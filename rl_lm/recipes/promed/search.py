@@ -1,0 +1,191 @@
+"""Finds a good dialogue for each case: a teacher plays the doctor, and a tree search steers it."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from rl_lm.config import options_of
+from rl_lm.errors import UserError
+from rl_lm.recipes.promed.cases import Case
+from rl_lm.recipes.promed.dialogue import Dialogue
+from rl_lm.recipes.promed.knowledge import Knowledge
+from rl_lm.recipes.promed.models import frozen_model
+from rl_lm.recipes.promed.patient import Consultation
+from rl_lm.recipes.promed.reward import InformationGain
+from rl_lm.recipes.promed.tree import Node, grow
+from rl_lm.recipes.promed.weights import WEIGHTS
+from rl_lm.rewards.choices import read_choice
+from rl_lm.rewards.judges import Failure, Reply
+from rl_lm.rollout.prompts import PromptEncoder
+from rl_lm.rollout.seeds import Stream
+from rl_lm.types import Example, Messages
+
+# A case's `example`, and its tree's count of `leaves` and `failures`, with the first one's `cause`.
+# If a path ends in the right answer, also the best one's `messages` and `gain`.
+Record: TypeAlias = dict[str, Any]
+
+_FAILED = "\0"  # Begins what stands for a turn that could not be had, before the cause.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SearchOptions:
+  """The config's section `promed`.
+
+  Attributes:
+    cases: How many to draw and search.
+    iterations: The paths walked in each one's tree.
+    width: The turns sampled at a node, before it chooses among them.
+    exploration: The weight of the second term of a child's score.
+    bonus: What a right answer adds to a path's gain.
+    temperature: The teacher's.
+    turn_tokens: The most that it may write in a turn.
+  """
+
+  cases: int = 256
+  iterations: int = 32
+  width: int = 4
+  exploration: float = 2.2
+  bonus: float = 2.0
+  temperature: float = 0.7
+  turn_tokens: int = 64
+
+  def __post_init__(self) -> None:
+    for name, value in vars(self).items():
+      least = 0 if name in ("exploration", "bonus", "temperature") else 1
+      if not least <= value < math.inf:
+        raise UserError(f"promed.{name} is {value}, but must be finite and at least {least}.")
+
+
+class _State(NamedTuple):
+  number: int  # The case's place among those drawn, for seeds.
+  example: Example
+  start: Knowledge
+  knowledge: Knowledge
+  messages: Messages = ()
+
+  @property
+  def turns(self) -> list[str]:
+    return [message["content"] for message in self.messages[::2]]
+
+  @property
+  def gain(self) -> float:
+    weights = self.example.fields[WEIGHTS]
+    return self.knowledge.coverage(weights) - self.start.coverage(weights)
+
+
+class Search:
+  """A path is worth the sum of its SIG, and `bonus` more if it ends in the right answer."""
+
+  def __init__(self, config: ConfigDict, encode: PromptEncoder, options: SearchOptions) -> None:
+    if not config.rollout.max_turns:
+      raise UserError("The tree search needs a depth. Set rollout.max_turns.")
+    self._config, self._encode, self._options = config, encode, options
+    self._dialogue = Dialogue.of(config)
+    self.teacher = frozen_model(config, "teacher", "generate", "probabilities")
+    self._patient = Consultation(config=config, **options_of(config, "consultation"))
+    self._tracker = InformationGain(config=config, **options_of(config, "information_gain")).tracker
+
+  def __call__(self, examples: Sequence[Example], numbers: Sequence[int]) -> list[Record]:
+    """Searches cases that have their facts' weights."""
+    options, starts = self._options, self._tracker.at_start(list(map(Case.of, examples)))
+    roots = list(map(self._node, map(_State, numbers, examples, starts, starts)))
+    grow(roots, self._draw, self._extend, options.iterations, options.width, options.exploration)
+    return list(map(self._record, roots))
+
+  def _draw(self, nodes: Sequence[Node], iteration: int) -> list[str]:
+    """Where the teacher writes no turn that can be used, it is made to choose an option."""
+    states, options = [node.state for node in nodes], self._options
+    prompts = list(map(self._prompt, states))
+    seed = self._config.seed, Stream.DIALOGUES, iteration
+    replies = self.teacher.generate(
+      prompts,
+      max_new_tokens=options.turn_tokens,
+      temperature=options.temperature,
+      seeds=[(*seed, state.number, len(state.messages)) for state in states],
+    )
+    turns = list(map(self._well_formed, states, replies))
+    letters = [list(state.start.case.options) for state in states]
+    for own in sorted(set(map(tuple, letters))):
+      if stuck := [i for i, turn in enumerate(turns) if not turn and tuple(letters[i]) == own]:
+        chats = [_demanding_a_letter(prompts[i]) for i in stuck]
+        for i, chances in zip(stuck, self.teacher.probabilities(chats, own), strict=True):
+          failed = isinstance(chances, Failure)
+          turns[i] = _FAILED + chances.cause if failed else self._answer(own[np.argmax(chances)])
+    return turns
+
+  def _prompt(self, state: _State) -> Messages:
+    worded = self._encode.worded(state.example.prompt)
+    start = [{"role": "user", "content": worded}] if isinstance(worded, str) else worded
+    return [*start, *state.messages]
+
+  def _well_formed(self, state: _State, reply: Reply | Failure) -> str:
+    """Returns one question or the answer, after its marker, or else nothing."""
+    if isinstance(reply, Failure):
+      return _FAILED + reply.cause
+    turn = self._dialogue.read(reply.text)
+    choice = read_choice(turn.said) if turn.answers or not turn.form else None
+    if choice and choice in state.start.case.options:
+      return self._answer(choice)
+    if turn.answers or len(state.turns) + 1 == self._config.rollout.max_turns:
+      return ""
+    line = turn.said.partition("\n")[0].strip()
+    if asked := re.match(r"[^?]+\?", line):
+      line = asked[0]
+    elif not turn.form or (reply.truncated and line == turn.said):
+      return ""
+    return line and f"{self._dialogue.question} {line}"
+
+  def _answer(self, letter: str) -> str:
+    return f"{self._dialogue.answer} {letter}"
+
+  def _extend(self, nodes: Sequence[Node], turns: Sequence[str]) -> list[Node]:
+    states, begun = [], {}
+    for place, (node, turn) in enumerate(zip(nodes, turns, strict=True)):
+      state = node.state
+      state = state._replace(messages=(*state.messages, {"role": "assistant", "content": turn}))
+      if turn.startswith(_FAILED):
+        cause = f"The teacher failed: {turn.removeprefix(_FAILED)}"
+        state = state._replace(knowledge=dataclasses.replace(state.knowledge, failure=cause))
+      elif not self._patient.is_final(turn):
+        begun[place] = self._patient.begin(state.example, state.turns)
+      states.append(state)
+    replies = [result()[0] for result in begun.values()]
+    learnt = self._tracker.after([states[place].knowledge for place in begun], replies)
+    for place, reply, knowledge in zip(begun, replies, learnt, strict=True):
+      messages = (*states[place].messages, reply)
+      states[place] = states[place]._replace(knowledge=knowledge, messages=messages)
+    return list(map(self._node, states))
+
+  def _node(self, state: _State) -> Node:
+    if state.knowledge.failure:
+      return Node(state, 0.0)
+    has_answered = len(state.messages) % 2
+    value = state.gain + self._options.bonus * self._is_right(state) if has_answered else None
+    return Node(state, value)
+
+  def _is_right(self, state: _State) -> bool:
+    return not state.knowledge.failure and state.turns[-1] == self._answer(
+      state.example.answer or ""
+    )
+
+  def _record(self, root: Node) -> Record:
+    ends = [leaf.state for leaf in root.leaves()]
+    causes = [state.knowledge.failure for state in ends if state.knowledge.failure]
+    record = {"example": root.state.example.id, "leaves": len(ends), "failures": len(causes)}
+    if causes:
+      record["cause"] = causes[0]
+    if right := list(filter(self._is_right, ends)):
+      best = max(right, key=lambda state: (round(state.gain, 9), -len(state.messages)))
+      record |= {"gain": best.gain, "messages": list(best.messages)}
+    return record
+
+
+def _demanding_a_letter(chat: Messages) -> Messages:
+  *earlier, last = chat
+  text = f"{last['content']}\n\nReply with the letter of the right option alone."
+  return [*earlier, {**last, "content": text}]

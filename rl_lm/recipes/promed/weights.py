@@ -1,0 +1,160 @@
+"""Gives each case the weights of its facts, when it is first drawn. The workdir keeps them."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from rl_lm import hosts
+from rl_lm.checkpoints import files, sharing
+from rl_lm.checkpoints.workdir import Workdir
+from rl_lm.errors import UserError
+from rl_lm.recipes.promed.cases import Case
+from rl_lm.recipes.promed.models import check_ready, frozen_model, identity
+from rl_lm.recipes.promed.shapley import exact_shapley, sampled_shapley, softmax_weights
+from rl_lm.rewards.judges import Failure
+from rl_lm.rewards.judges.cache import fingerprint
+from rl_lm.rollout.seams import Collector, Handle
+from rl_lm.rollout.seeds import Stream
+from rl_lm.types import Example, Group, Messages
+
+WEIGHTS = "fact_weights"
+_GIVEN = "shapley"
+# A server gives the chance 0 to what is not among its likeliest tokens.
+_LEAST_CHANCE = 1e-6
+_MOST_EXACT = 16
+
+
+@dataclasses.dataclass
+class WeighFacts:
+  """A collector's wrapper that adds the field `fact_weights`, softmax(phi / `temperature`).
+
+  phi is the row's column `shapley`, or else the Shapley values of v(S) = ln P(answer | facts S)
+  under the section `valuer`.
+
+  Attributes:
+    uniform: Whether all facts weigh the same, which is plain information gain.
+    exact_facts: Up to so many, every subset is valued. Beyond, orderings are sampled.
+    fewest_orderings: With the next two, as for `sampled_shapley`.
+  """
+
+  collect: Collector | None
+  _: dataclasses.KW_ONLY
+  config: ConfigDict
+  workdir: Workdir | None = None
+  temperature: float = 2.0
+  uniform: bool = False
+  exact_facts: int = 10
+  fewest_orderings: int = 3
+  most_orderings: int = 50
+  tolerance: float = 0.01
+
+  def __post_init__(self) -> None:
+    for name, fine, wanted in (
+      ("temperature", self.temperature > 0, "above 0"),
+      ("exact_facts", 0 <= self.exact_facts <= _MOST_EXACT, f"from 0 to {_MOST_EXACT}"),
+      ("fewest_orderings", 0 < self.fewest_orderings <= self.most_orderings, "from 1 to the most"),
+      ("tolerance", self.tolerance >= 0, "at least 0"),
+    ):
+      if not fine:
+        raise UserError(f"weigh_facts.{name} is {getattr(self, name)}, but must be {wanted}.")
+
+  def check_examples(self, examples: Sequence[Example]) -> None:
+    """Checks the rows' own values, and the valuer if any row needs it."""
+    lacking = [_given(example) is None for example in examples]
+    if any(lacking) and not self.uniform:
+      hosts.on_each(lambda: check_ready(self._valuer))
+
+  def __call__(self, examples: Sequence[Example], run: Handle) -> Sequence[Group]:
+    assert self.collect is not None
+    return self.collect(self.weighed(examples), run)
+
+  def weighed(self, examples: Sequence[Example]) -> list[Example]:
+    """Returns the examples with their weights. Each host values its share."""
+    keys = [self._key(example) for example in examples]
+    values = sharing.first(lambda: list(map(self._known, examples, keys)))
+    lacking = {key: e for key, e, x in zip(keys, examples, values, strict=True) if x is None}
+    own = list(lacking)[hosts.index() :: hosts.count()]
+    shares = hosts.on_each(lambda: {key: self._shapley(lacking[key], key) for key in own})
+    found = {key: x for share in shares for key, x in share.items()}
+    for key, example in lacking.items() if self.workdir else ():
+      record = {"example": example.id, "facts": Case.of(example).facts, _GIVEN: found[key]}
+      files.write_json(self._path(key), record)
+    weights = (
+      softmax_weights(np.array(found.get(key, x), float), self.temperature).tolist()
+      for key, x in zip(keys, values, strict=True)
+    )
+    return [dataclasses.replace(e, fields={**e.fields, WEIGHTS: next(weights)}) for e in examples]
+
+  @functools.cached_property
+  def _valuer(self) -> Any:
+    return frozen_model(self.config, "valuer", "probabilities")
+
+  @functools.cached_property
+  def _settings(self) -> list[Any]:
+    sampling = self.exact_facts, self.fewest_orderings, self.most_orderings, self.tolerance
+    return [*identity(self.config, "valuer"), self.config.seed, *sampling]
+
+  def _key(self, example: Example) -> str:
+    """Sums up all that the values depend on."""
+    case = Case.of(example)
+    about = case.facts, case.question, case.listed_options, example.answer, _given(example)
+    return fingerprint([self._settings, about])[:24]
+
+  def _path(self, key: str) -> Any:
+    assert self.workdir is not None
+    return self.workdir.path / "shapley" / f"{key}.json"
+
+  def _known(self, example: Example, key: str) -> Sequence[float] | None:
+    if self.uniform:
+      return [0.0] * len(Case.of(example).facts)
+    if (given := _given(example)) is None and self.workdir and self._path(key).exists():
+      return files.read_json(self._path(key)).get(_GIVEN)
+    return given
+
+  def _shapley(self, example: Example, key: str) -> list[float]:
+    count, worth = len(Case.of(example).facts), functools.partial(self._worth, example)
+    if count <= self.exact_facts:
+      return exact_shapley(count, worth).tolist()
+    random = np.random.default_rng((self.config.seed, Stream.FACT_ORDERS, int(key, 16)))
+    limits = self.fewest_orderings, self.most_orderings, self.tolerance
+    return sampled_shapley(count, worth, random, *limits).tolist()
+
+  def _worth(self, example: Example, subsets: Sequence[tuple[int, ...]]) -> list[float]:
+    case = Case.of(example)
+    letters, worths = list(case.options), []
+    for chances in self._valuer.probabilities([_prompt(case, s) for s in subsets], letters):
+      if isinstance(chances, Failure):
+        raise UserError(
+          f"The valuer failed on {example.id}: {chances.cause}\nMend that, and the same command "
+          "goes on."
+        )
+      worths.append(math.log(max(chances[letters.index(str(example.answer))], _LEAST_CHANCE)))
+    return worths
+
+
+def _prompt(case: Case, subset: tuple[int, ...]) -> Messages:
+  facts = "\n".join(case.facts[place] for place in subset)
+  question = f"{case.question}\n{case.listed_options}"
+  text = f"{facts}\n\n{question}\n\nReply with the letter of the right option alone."
+  return [{"role": "user", "content": text.strip()}]
+
+
+def _given(example: Example) -> list[float] | None:
+  count, values = len(Case.of(example).facts), example.fields.get(_GIVEN)
+  if values is None:
+    return None
+  if not (
+    isinstance(values, list | tuple)
+    and len(values) == count
+    and all(isinstance(x, numbers.Real) and math.isfinite(x) for x in values)
+  ):
+    raise UserError(
+      f"{example.id}: `{_GIVEN}` must list a finite number for each of {count} facts."
+    )
+  return list(values)
