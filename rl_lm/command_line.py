@@ -159,6 +159,8 @@ def _check_trust(saved: Path, mode: str, config: ConfigDict, overridden: flags.F
   risks = {key: "names code as" for key in code_keys if ":" in str(settings.get(key))}
   if mode == "eval" or (mode == "sample" and config.eval.collector):
     risks |= dict.fromkeys(keys_needing_trust(settings), "sets")
+  elif config.data.row_function and "data.row_function" in code_keys:  # It may ask a model too.
+    risks |= {key: "sets" for key in keys_needing_trust(settings) if not key.startswith("judge.")}
   for key, does in risks.items():
     if f"config.{key}" not in overridden:
       raise UserError(

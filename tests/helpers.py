@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,12 @@ def needs_extra(module):
   """Skips a user's test if the module is missing. It is not imported."""
   if importlib.util.find_spec(module) is None and not os.environ.get("CI"):
     pytest.skip(f"{module} is not installed")
+
+
+def needs_program(name):
+  """Does the same for a program on the PATH."""
+  if not shutil.which(name) and not os.environ.get("CI"):
+    pytest.skip(f"{name} is not installed")
 
 
 def oracle(name="torch"):

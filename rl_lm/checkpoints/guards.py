@@ -34,6 +34,8 @@ _FREE = (
     "tools.timeout",
     "tools.workers",
     "code.workers",
+    "verifier.workers",
+    "verifier.cache",
     "retrieval.cache",
   ),
 )

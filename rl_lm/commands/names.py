@@ -22,6 +22,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
   "recipe": {
     "rlvr": "recipes.rlvr:rlvr",
     "clarity": "recipes.clarity:clarity",
+    "dafny": "recipes.dafny:dafny",
     "train_reward_model": "recipes.rlhf:train_reward_model",
     "rlhf": "recipes.rlhf:rlhf",
     "taosr_agrl": "recipes.taosr_agrl:taosr_agrl",
@@ -41,6 +42,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "judged_pair": "recipes.openrm.rows:JudgedPair",
     "worked_sums": "recipes.stc.sums:worked_sums",
     "graded_rows": "recipes.taosr_agrl.rows:GradedRows",
+    "dafny_programs": "recipes.dafny.curation:DafnyPrograms",
     "coding_task": "data.coding:coding_task",
     "retelling": "recipes.rrr.rows:Retelling",
     "multiple_choice": "data.row_functions:multiple_choice",
@@ -88,6 +90,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
   },
   "eval.figures": {
     "consistency_rates": "recipes.clarity.evaluation:consistency_rates",
+    "specification_rates": "recipes.dafny.reward:SpecificationRates",
     "critique_f1": "recipes.stc.f1:CritiqueF1",
     "story_figures": "recipes.rrr.evaluation:story_figures",
     "reference_overlap": "recipes.rrr.overlap:ReferenceOverlap",
@@ -102,6 +105,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
   "reward.name": {
     "none": "rewards.simple:none",
     "code": "rewards.code:CodeReward",
+    "specification": "recipes.dafny.reward:SpecificationReward",
     "reasoning_gym": "rewards.gym:GymReward",
     "choice_set": "recipes.clarity.rewards:ChoiceSet",
     "consistency": "recipes.clarity.rewards:Consistency",

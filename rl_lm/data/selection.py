@@ -38,6 +38,8 @@ def changed(source: str, rows: Iterable[Row], function: RowFunction) -> Iterator
   """Yields what the function makes of each row, and counts those that it drops."""
   total, dropped = 0, []
   odd: dict[str, list[int | str]] = collections.defaultdict(list)
+  if hasattr(function, "look_ahead") and (rows := list(rows)):
+    function.look_ahead([row.fields for row in rows])
   for row in rows:
     total += 1
     if total == 1 and hasattr(function, "declare_nominal"):

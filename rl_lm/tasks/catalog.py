@@ -10,6 +10,7 @@ from rl_lm.errors import UserError, choose, suggest
 from rl_lm.tasks import (
   arithmetic,
   counting,
+  dafny_chains,
   findings,
   gym,
   knights_knaves,
@@ -47,6 +48,7 @@ TASKS: Mapping[str, Task] = {
   "counting": Task(counting.letter_counts, (5, 10, 14, 20, 28, 40, 80), range(2, 201)),
   "stories": Task(stories.retellings, (6,), range(2, 7)),
   "findings": Task(findings.cases, (6,), range(2, 27)),
+  "dafny_chains": Task(dafny_chains.chains, (2, 3, 4, 5), range(1, 6)),
   "table": Task(table.comparisons, (4,), range(2, 27)),
   "translation": Task(translation.sentences, (5, 6, 7), range(2, 41)),
   "relevance": Task(relevance.graded_pairs, (5,), range(2, 6)),

@@ -21,7 +21,7 @@ from rl_lm.config import shipped_configs
 from rl_lm.errors import UserError
 from rl_lm.objectives import group_advantage
 from tests.commands.conftest import read_lines, varied, write_rows
-from tests.helpers import needs_extra
+from tests.helpers import needs_extra, needs_program
 
 
 class Interrupt:
@@ -268,6 +268,8 @@ def test_every_shipped_config_runs_in_small(name, tmp_path, quick_warm_starts):
     needs_extra("bm25s")
   if config.reward.name == "code" and sandbox.fault():
     pytest.skip(sandbox.fault())
+  if "verifier" in config:
+    needs_program("dafny")
   rl_lm.train(config, tmp_path)
   assert all(line["grad_norm"] > 0 for line in read_lines(tmp_path / "metrics.jsonl"))
   weights = safetensors.numpy.load_file(tmp_path / "hf/model.safetensors")

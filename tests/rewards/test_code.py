@@ -142,7 +142,7 @@ def test_the_solution_is_found_among_other_blocks(reply):
 
 
 def test_without_a_sandbox_it_runs_only_if_asked_to(monkeypatch):
-  monkeypatch.setattr(sandbox, "fault", lambda: "bubblewrap is not installed")
+  monkeypatch.setattr(sandbox, "fault", lambda *_: "bubblewrap is not installed")
   monkeypatch.delenv(sandbox.OPT_OUT, raising=False)
   with pytest.raises(UserError, match="apt-get install bubblewrap"):
     CodeReward().check_examples([])

@@ -1,7 +1,6 @@
 """Rewards Python that passes its row's unit tests. See docs/code.md."""
 
 import functools
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,7 +31,7 @@ class CodeReward:
       raise UserError(
         "code.seconds must be at least 1, code.megabytes at least 128, and code.workers at least 0."
       )
-    self._partial, self._pool = partial, ThreadPoolExecutor(workers or _cores())
+    self._partial, self._pool = partial, ThreadPoolExecutor(workers or sandbox.cores())
     run = functools.partial(failures, seconds=seconds, megabytes=megabytes)
     self._failures = functools.lru_cache(maxsize=4096)(run)
 
@@ -54,11 +53,6 @@ class CodeReward:
     share = found.count("") / len(found)
     outcome = Outcome.CORRECT if share == 1 else Outcome.WRONG
     return Score(share if self._partial else float(share == 1), {"tests_passed": share}, outcome)
-
-
-def _cores() -> int:
-  """Those that this process may use, where the system says."""
-  return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _job(episode: Episode) -> tuple[tuple[str, ...], UnitTests] | None:

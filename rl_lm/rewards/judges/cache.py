@@ -24,9 +24,9 @@ class Cache:
   So threads, processes and hosts on a network disk can share a folder with no lock.
   """
 
-  def __init__(self, folder: str) -> None:
+  def __init__(self, folder: str, kind: str = "judges") -> None:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    self._folder = Path(folder).expanduser() if folder else caches / "rl_lm" / "judges"
+    self._folder = Path(folder).expanduser() if folder else caches / "rl_lm" / kind
     self._on, self._warned = folder != NO_CACHE, False
 
   def get(self, name: str) -> Any:
@@ -46,7 +46,7 @@ class Cache:
       os.replace(file.name, path)
     except OSError as error:
       if not self._warned:
-        logging.warning("The judge's answers cannot be cached in %s: %s", self._folder, error)
+        logging.warning("Answers cannot be cached in %s: %s", self._folder, error)
       self._warned = True
 
   def _path(self, name: str) -> Path:

@@ -1,0 +1,123 @@
+"""The row function that keeps the programs which verify, and strips their specifications."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from rl_lm import hosts
+from rl_lm.data.rows import OddRow
+from rl_lm.errors import UserError, choose
+from rl_lm.recipes.dafny.forms import FORMS
+from rl_lm.recipes.dafny.grading import Rung, grade_references
+from rl_lm.recipes.dafny.programs import Program, read_program
+from rl_lm.recipes.dafny.tokens import Unreadable
+from rl_lm.recipes.dafny.translation import Translator
+from rl_lm.recipes.dafny.verifier import verifier_of
+from rl_lm.training.progress import progress_bar
+
+_COLUMNS = ("program", "ground_truth", "dafny", "code")
+_PART = 512
+
+
+class DafnyPrograms:
+  """Makes a row's reference into a `prompt`, and an `answer` for the supervised stage.
+
+  Args:
+    form: `whole`, in which the policy writes the program again, or `slots`, for its clauses alone.
+    field: The column of Dafny programs. By default the first of `_COLUMNS` that the row has.
+    python_field: The column of Python, which the `translator` makes into Dafny where there is none.
+    rounds: How often the translator may repair a program.
+    worded: Whether the form's instruction goes before the program.
+    max_characters: A longer reference is dropped before the verifier sees it; 0 sets no limit.
+    config: Has the sections `verifier` and `translator`.
+  """
+
+  writes_prompt = True
+
+  def __init__(
+    self,
+    *,
+    form: str = "whole",
+    field: str = "",
+    python_field: str = "python",
+    rounds: int = 10,
+    worded: bool = True,
+    max_characters: int = 0,
+    config: ConfigDict,
+  ) -> None:
+    if rounds < 0 or max_characters < 0:
+      raise UserError("dafny_programs.rounds and dafny_programs.max_characters must be 0 or more.")
+    self._name, self._form = form, choose("dafny_programs.form", form, FORMS)
+    self._columns, self._python = (field,) if field else _COLUMNS, python_field
+    self._worded, self._longest, self._rounds, self._config = worded, max_characters, rounds, config
+    self._translated: dict[str, str] = {}
+    self._faults: dict[str, str] = {}
+
+  def recognise(self, names: Iterable[str]) -> int:
+    return len({*self._columns, self._python}.intersection(names))
+
+  def look_ahead(self, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Translates and verifies a file's programs together. A task's are right by construction."""
+    self._translated, self._faults = hosts.on_first(lambda: self._curate(rows))
+
+  def __call__(self, row: Mapping[str, Any]) -> dict[str, Any]:
+    program, form = self._reference(row), self._form
+    if fault := self._faults.get(self._source(row)):
+      raise OddRow(fault)
+    return {
+      **row,
+      "prompt": f"{form.instruction}\n\n" * self._worded + form.shown(program),
+      "answer": form.answer(program, program.specification),
+      "program": program.text(program.specification),
+      "form": self._name,
+    }
+
+  def _curate(self, rows: Sequence[Mapping[str, Any]]) -> tuple[dict[str, str], dict[str, str]]:
+    verifier = verifier_of(self._config)
+    python = [_text(row, [self._python]) for row in rows if not _text(row, self._columns)]
+    if python := list(dict.fromkeys(filter(None, python))):
+      self._translated = Translator(self._config, verifier, self._rounds)(python)
+    programs = {}
+    for row in rows:
+      try:
+        programs[self._source(row)] = self._reference(row)
+      except OddRow:
+        continue
+    if not programs and not any(_text(row, [*self._columns, self._python]) for row in rows):
+      raise UserError(
+        f"No row has Dafny in {' or '.join(self._columns)}, or Python in {self._python}. Set "
+        f"dafny_programs.field or .python_field to one of: {', '.join(rows[0])}."
+      )
+    version, faults, remaining = verifier.checker.dafny.version, {}, iter(programs.items())
+    reasons = {
+      None: f"a program on which Dafny {version} crashes",
+      Rung.REFUSED: "a precondition that nothing meets",
+      Rung.MALFORMED: f"a program that Dafny {version} cannot parse or type-check",
+      Rung.VALID: f"a program that Dafny {version} does not verify",
+    }
+    with progress_bar("verifying references", len(programs), transient=True) as bar:
+      while part := dict(itertools.islice(remaining, _PART)):
+        grades = zip(part, grade_references(verifier, list(part.values())), strict=True)
+        faults |= {source: reasons[g.rung] for source, g in grades if g.rung in reasons}
+        bar.update(len(part))
+    return self._translated, faults
+
+  def _source(self, row: Mapping[str, Any]) -> str:
+    return _text(row, self._columns) or self._translated.get(_text(row, [self._python]), "")
+
+  def _reference(self, row: Mapping[str, Any]) -> Program:
+    if not (source := self._source(row)):
+      tried = _text(row, [self._python]) in self._translated
+      raise OddRow("Python of which no translation verified" if tried else "no program")
+    if 0 < self._longest < len(source):
+      raise OddRow("a program longer than dafny_programs.max_characters")
+    try:
+      return read_program(source)
+    except Unreadable as fault:
+      raise OddRow(str(fault)) from None
+
+
+def _text(row: Mapping[str, Any], columns: Sequence[str]) -> str:
+  return next((x for x in map(row.get, columns) if isinstance(x, str) and x.strip()), "")
