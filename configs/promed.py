@@ -21,9 +21,9 @@ def get_config(variant: str = "") -> ConfigDict:
   config.data.row_function = "patient_cases"
   config.patient_cases = ConfigDict(dict(opening="first_sentence"))
   config.dialogue = ConfigDict(dataclasses.asdict(Dialogue()))
-  for section in MODELS:  # With no model named, one is the policy's starting model.
+  for section in MODELS:
     config[section] = ConfigDict(judge_section())
-  config.patient.model = config.fact_checker.model = "HuggingFaceTB/SmolLM2-360M-Instruct"
+  config.patient.model = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
   config.promed = ConfigDict(dict(cases=256, iterations=32, width=4, exploration=2.2, bonus=2.0))
   config.supervised.update(steps=100)

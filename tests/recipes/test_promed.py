@@ -17,6 +17,7 @@ from rl_lm.data.rows import OddRow
 from rl_lm.errors import UserError
 from rl_lm.recipes.promed import scripted
 from rl_lm.recipes.promed.cases import PatientCases
+from rl_lm.recipes.promed.checking import SimilarityCheck
 from rl_lm.recipes.promed.demonstrations import with_searched_dialogues
 from rl_lm.recipes.promed.dialogue import Dialogue
 from rl_lm.recipes.promed.patient import Consultation
@@ -162,6 +163,13 @@ def test_the_checker_finds_what_an_opening_sentence_tells():
   assert episode.score.parts["coverage"] == pytest.approx(0.7)
 
 
+def test_an_encoder_finds_a_fact_in_any_one_sentence():
+  vectors = {"Hi.": [0, 0, 1], "It aches.": [3, 4, 0], "pain": [2, 0, 0], "cough": [0, 1, 0]}
+  check = SimilarityCheck(lambda texts: np.array([vectors[text] for text in texts]), 0.7)
+  said = ("Hi. It aches.",)
+  assert check([(said, "pain"), (said, "cough"), (("Hi.",), "cough")]) == [False, True, False]
+
+
 def test_without_weights_the_reward_is_the_outcome_and_has_no_token_advantage():
   group = scored([consult(["?b", answer], case()) for answer in ("!C", "!A")])
   assert [episode.score.total for episode in group] == [1, 0]
@@ -281,10 +289,11 @@ def test_a_tree_keeps_new_nodes_and_merges_equal_turns():
 
 
 def test_a_teachers_turns_are_put_in_form_and_the_shorter_of_equal_paths_is_kept(monkeypatch):
-  script = iter(["I ask ?b\nb+", "?b", "C", "?b", "I ramble", "?c", "!A"])
+  script = iter(["I ask ?b\nb+", "?b", "C", "?b", "I ramble", "And on", "Well", "?c", "!A"])
   monkeypatch.setattr(scripted.Teacher, "generate", lambda *_, **__: [Reply(next(script))])
   monkeypatch.setattr(scripted.Teacher, "probabilities", lambda *_: [np.array([0, 0, 1, 0])])
-  search = Search(configured(), PromptEncoder(chat_tokenizer()), SearchOptions(iterations=3))
+  config, options = configured(), SearchOptions(iterations=3)
+  search = Search(config, PromptEncoder(chat_tokenizer()), Consultation(config=config), options)
   (record,) = search([case([0.05, 0.1, 0.3, 0.4, 0.15])], [0])
   assert [message["content"] for message in record["messages"]] == ["? b", "b-", "! C"]
   assert (record["leaves"], record["gain"]) == (3, pytest.approx(0.3))
@@ -298,6 +307,10 @@ class SmallJob:
   demonstrate: object = None
   encode = PromptEncoder(chat_tokenizer())
   run = types.SimpleNamespace(seed=0)
+
+  @property
+  def environment(self):
+    return Consultation(config=self.config)
 
 
 def test_the_search_finds_the_deciding_questions_and_is_not_repeated(tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ _MODELS = ("teacher", "patient", "fact_checker", "valuer")
 # The config keys that shape the dialogues, beside those that shape any warm start.
 KEYS = (
   *("promed.", "dialogue.", "consultation.", "weigh_facts."),
-  *("information_gain.summary_tokens", "information_gain.threshold"),
+  *(f"information_gain.{x}" for x in ("summary_tokens", "threshold", "encoder", "similarity")),
   *(f"rollout.max_{name}" for name in ("turns", "new_tokens", "observation_tokens")),
   *(f"{section}.{name}" for section in _MODELS for name in ("model", "factory", "dtype")),
 )
@@ -72,7 +72,7 @@ def with_searched_dialogues(job: Job, options: SearchOptions) -> Job:
 
 
 def _records(job: Job, examples: Sequence[Example], options: SearchOptions) -> Iterator[Record]:
-  config, search = job.config, Search(job.config, job.encode, options)
+  config, search = job.config, Search(job.config, job.encode, job.environment, options)
   facts = WeighFacts(None, config=config, workdir=job.workdir, **options_of(config, "weigh_facts"))
   hosts.on_each(lambda: check_ready(search.teacher))
   own = {k: x for k, x in flatten(config) if k.startswith(KEYS) and k != "promed.cases"}

@@ -1,16 +1,14 @@
 """Tracks which of a case's facts the patient has told."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from rl_lm.recipes.promed.cases import Case
+from rl_lm.recipes.promed.checking import Check
 from rl_lm.recipes.promed.dialogue import Dialogue
-from rl_lm.recipes.promed.models import frozen_model
-from rl_lm.rewards.judges import Failure, quoted
-from rl_lm.types import Messages
+from rl_lm.rewards.judges import Failure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,16 +32,13 @@ class Knowledge:
 
 
 class FactTracker:
-  """Has the section `fact_checker` summarise what was heard, and check each unknown fact in that.
+  """Checks each unknown fact against all that was heard, whenever that grows.
 
   It never reads the doctor's turns, so guessing a fact earns nothing. A known fact stays known.
   """
 
-  def __init__(self, config: ConfigDict, summary_tokens: int, threshold: float) -> None:
-    methods = ["probabilities", *["generate"] * bool(summary_tokens)]
-    self.checker = frozen_model(config, "fact_checker", *methods)
-    self._dialogue = Dialogue.of(config)
-    self._summary_tokens, self._threshold = summary_tokens, threshold
+  def __init__(self, check: Check, dialogue: Dialogue) -> None:
+    self._check, self._dialogue = check, dialogue
 
   def at_start(self, cases: Sequence[Case]) -> list[Knowledge]:
     """Returns what each opening tells."""
@@ -72,45 +67,17 @@ class FactTracker:
       for index, state in enumerate(states)
       if have_news[index] and (unknown := sorted({*range(len(state.case.facts))} - state.known))
     }
-    notes = self._notes([states[index].heard for index in due])
-    asked = {
-      (index, place): (note, states[index].case.facts[place])
-      for index, places in due.items()
-      if not isinstance(note := notes[states[index].heard], Failure)
-      for place in places
-    }
-    verdicts = self._verdicts(list(asked.values()))
+    asked = [
+      (states[i].heard, states[i].case.facts[p]) for i, places in due.items() for p in places
+    ]
+    distinct = list(dict.fromkeys(asked))
+    verdicts = dict(zip(distinct, self._check(distinct) if distinct else (), strict=True))
     for index, places in due.items():
-      state, note = states[index], notes[states[index].heard]
-      found = [note] if isinstance(note, Failure) else [verdicts[asked[index, p]] for p in places]
-      if causes := [x.cause for x in found if isinstance(x, Failure)]:
+      state = states[index]
+      found = [verdicts[state.heard, state.case.facts[place]] for place in places]
+      if causes := [verdict.cause for verdict in found if isinstance(verdict, Failure)]:
         states[index] = dataclasses.replace(state, failure=f"The checker failed: {causes[0]}")
       else:
-        told = {p for p, chances in zip(places, found, strict=True) if chances[0] > self._threshold}
-        states[index] = dataclasses.replace(state, known=state.known | told)
+        told = itertools.compress(places, found)
+        states[index] = dataclasses.replace(state, known=state.known.union(told))
     return states
-
-  def _notes(self, heard: Sequence[tuple[str, ...]]) -> dict[tuple[str, ...], Any]:
-    """Returns the text to check against, or a `Failure`. One statement needs no summary."""
-    notes: dict[tuple[str, ...], Any] = {texts: "\n".join(texts) for texts in heard}
-    if long := [texts for texts in notes if len(texts) > 1 and self._summary_tokens]:
-      task = "Summarise all that the statements say about the patient. Add nothing."
-      prompts = [_chat({"statements": notes[texts]}, task) for texts in long]
-      replies = self.checker.generate(prompts, max_new_tokens=self._summary_tokens)
-      for texts, reply in zip(long, replies, strict=True):
-        if isinstance(reply, Failure):
-          notes[texts] = reply
-        elif not reply.truncated:  # A summary that is cut lacks the newest reply most of all.
-          notes[texts] = reply.text
-    return notes
-
-  def _verdicts(self, pairs: Sequence[tuple[str, str]]) -> dict[tuple[str, str], Any]:
-    if not (distinct := list(dict.fromkeys(pairs))):
-      return {}
-    task = "Do the notes state this fact? Reply Yes or No."
-    prompts = [_chat({"notes": notes, "fact": fact}, task) for notes, fact in distinct]
-    return dict(zip(distinct, self.checker.probabilities(prompts, ["Yes", "No"]), strict=True))
-
-
-def _chat(texts: dict[str, str], task: str) -> Messages:
-  return [{"role": "user", "content": f"{quoted(texts)}\n\n{task}"}]

@@ -32,10 +32,13 @@ def frozen_model(config: ConfigDict, section: str, *methods: str) -> Any:
 
 def named_in(config: ConfigDict, section: str) -> dict[str, Any]:
   """Returns the section's options. If they name no model, it is the policy's starting one."""
-  options = options_of(config, section)
-  if not any(options.get(name) for name in ("model", "factory", "url")):
-    options["model"] = config.model.name
-  return options
+  default = {} if names_a_model(config, section) else {"model": config.model.name}
+  return options_of(config, section) | default
+
+
+def names_a_model(config: ConfigDict, section: str) -> bool:
+  """Whether the section is set."""
+  return any(options_of(config, section).get(name) for name in ("model", "factory", "url"))
 
 
 def identity(config: ConfigDict, section: str) -> list[str]:

@@ -10,7 +10,7 @@ from rl_lm.errors import UserError
 from rl_lm.recipes.promed.cases import Case
 from rl_lm.recipes.promed.dialogue import Dialogue
 from rl_lm.recipes.promed.models import check_ready, frozen_model
-from rl_lm.rewards.judges import Failure, quoted
+from rl_lm.rewards.judges import Failure
 from rl_lm.rollout.conversation import is_chat
 from rl_lm.rollout.observations import between_turns
 from rl_lm.rollout.prompts import PromptEncoder
@@ -82,9 +82,8 @@ class Consultation:
   def _prompt(self, facts: Sequence[str], question: str) -> Messages:
     # The checker never sees the question, so a bare "yes" would tell it nothing.
     task = (
-      "You speak for the patient in these facts. Answer the doctor's question in full sentences "
-      "that make sense without it. Use only the facts, and only those that were asked for. If they "
-      f"do not answer it, reply: {self._dialogue.unknown}"
+      "You answer a doctor's questions about a patient, by repeating the facts below that answer "
+      f"them, in full sentences. Tell no others. If none does, say: {self._dialogue.unknown}"
     )
-    texts = quoted({"facts": "\n".join(facts), "question": question})
-    return [{"role": "user", "content": f"{texts}\n\n{task}"}]
+    system = "\n".join([task, "", *facts])
+    return [{"role": "system", "content": system}, {"role": "user", "content": question or "?"}]

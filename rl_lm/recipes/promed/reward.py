@@ -9,10 +9,12 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from rl_lm.errors import UserError
+from rl_lm.model.encoder import SentenceEncoder
 from rl_lm.recipes.promed.cases import Case
+from rl_lm.recipes.promed.checking import Check, JudgedCheck, SimilarityCheck
 from rl_lm.recipes.promed.dialogue import Dialogue, Turn
 from rl_lm.recipes.promed.knowledge import FactTracker, Knowledge
-from rl_lm.recipes.promed.models import check_ready
+from rl_lm.recipes.promed.models import check_ready, frozen_model, names_a_model
 from rl_lm.recipes.promed.weights import WEIGHTS
 from rl_lm.types import Episode, Group, Outcome, Score
 
@@ -26,8 +28,10 @@ class InformationGain:
   gets beyond it. A case without fact weights, as in an evaluation, is worth ok alone.
 
   Attributes:
-    summary_tokens: The longest summary of what was heard. At 0 the replies themselves are checked.
-    threshold: The checker's chance of Yes above which a fact is known.
+    summary_tokens: The longest summary by the section `fact_checker`. At 0 it reads the replies.
+    threshold: Its chance of Yes above which a fact is known.
+    encoder: The sentence encoder that takes its place if it names no model.
+    similarity: The cosine above which a fact is then known.
   """
 
   config: ConfigDict
@@ -36,21 +40,32 @@ class InformationGain:
   gamma: float = 3.0
   summary_tokens: int = 256
   threshold: float = 0.5
+  encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+  similarity: float = 0.6
   needs_answer = True
 
   def __post_init__(self) -> None:
-    for name in ("alpha", "beta", "gamma", "summary_tokens", "threshold"):
-      limit = 1 if name == "threshold" else math.inf
+    for name in ("alpha", "beta", "gamma", "summary_tokens", "threshold", "similarity"):
+      limit = 1 if name in ("threshold", "similarity") else math.inf
       if not 0 <= (value := getattr(self, name)) < limit:
         raise UserError(f"information_gain.{name} is {value}, but must be from 0 to below {limit}.")
-    self._dialogue = Dialogue.of(self.config)
-    self.tracker = FactTracker(self.config, self.summary_tokens, self.threshold)
-    self.concurrent = getattr(self.tracker.checker, "concurrent", False)
-    self.needs_timeout = getattr(self.tracker.checker, "needs_timeout", True)
+    self._dialogue, self._judge = Dialogue.of(self.config), None
+    check: Check
+    if names_a_model(self.config, "fact_checker"):
+      methods = ["probabilities", *["generate"] * bool(self.summary_tokens)]
+      self._judge = frozen_model(self.config, "fact_checker", *methods)
+      check = JudgedCheck(self._judge, self.summary_tokens, self.threshold)
+    else:
+      check = SimilarityCheck(
+        SentenceEncoder(self.encoder, key="information_gain.encoder"), self.similarity
+      )
+    self.tracker = FactTracker(check, self._dialogue)
+    self.concurrent = getattr(self._judge, "concurrent", False)
+    self.needs_timeout = getattr(self._judge, "needs_timeout", self._judge is not None)
 
   def check_ready(self) -> None:
     """Raises a `UserError` if the checker's server does not answer."""
-    check_ready(self.tracker.checker)
+    check_ready(self._judge)
 
   def __call__(self, episodes: Group) -> list[Score]:
     return list(map(self._score, episodes, self._histories(episodes)))

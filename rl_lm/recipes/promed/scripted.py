@@ -30,7 +30,7 @@ class Patient(_Scripted):
   """Tells the finding that the question names."""
 
   def generate(self, prompts: Sequence[Messages], **_: Any) -> list[Reply]:
-    return [Reply(self._reply(_quoted("facts", p), _quoted("question", p))) for p in prompts]
+    return [Reply(self._reply(facts["content"], asked["content"])) for facts, asked in prompts]
 
   def _reply(self, facts: str, question: str) -> str:
     told = (fact for fact in facts.split("\n") if fact in (f"{question}+", f"{question}-"))

@@ -29,6 +29,8 @@ from rl_lm.types import Example, Messages
 # If a path ends in the right answer, also the best one's `messages` and `gain`.
 Record: TypeAlias = dict[str, Any]
 
+_ASK = "\n\nDo not answer yet. Ask the patient one short question."
+_CHOOSE = "\n\nReply with the letter of the right option alone."
 _FAILED = "\0"  # Begins what stands for a turn that could not be had, before the cause.
 
 
@@ -81,13 +83,18 @@ class _State(NamedTuple):
 class Search:
   """A path is worth the sum of its SIG, and `bonus` more if it ends in the right answer."""
 
-  def __init__(self, config: ConfigDict, encode: PromptEncoder, options: SearchOptions) -> None:
-    if not config.rollout.max_turns:
-      raise UserError("The tree search needs a depth. Set rollout.max_turns.")
+  def __init__(
+    self, config: ConfigDict, encode: PromptEncoder, patient: object, options: SearchOptions
+  ) -> None:
+    if not (isinstance(patient, Consultation) and config.rollout.max_turns):
+      raise UserError(
+        "The tree search needs rollout.environment=consultation, and a limit in rollout.max_turns. "
+        "A patient of your own goes in patient.factory."
+      )
     self._config, self._encode, self._options = config, encode, options
     self._dialogue = Dialogue.of(config)
     self.teacher = frozen_model(config, "teacher", "generate", "probabilities")
-    self._patient = Consultation(config=config, **options_of(config, "consultation"))
+    self._patient = patient
     self._tracker = InformationGain(config=config, **options_of(config, "information_gain")).tracker
 
   def __call__(self, examples: Sequence[Example], numbers: Sequence[int]) -> list[Record]:
@@ -98,30 +105,43 @@ class Search:
     return list(map(self._record, roots))
 
   def _draw(self, nodes: Sequence[Node], iteration: int) -> list[str]:
-    """Where the teacher writes no turn that can be used, it is made to choose an option."""
-    states, options = [node.state for node in nodes], self._options
-    prompts = list(map(self._prompt, states))
-    seed = self._config.seed, Stream.DIALOGUES, iteration
-    replies = self.teacher.generate(
-      prompts,
-      max_new_tokens=options.turn_tokens,
-      temperature=options.temperature,
-      seeds=[(*seed, state.number, len(state.messages)) for state in states],
-    )
-    turns = list(map(self._well_formed, states, replies))
-    letters = [list(state.start.case.options) for state in states]
-    for own in sorted(set(map(tuple, letters))):
-      if stuck := [i for i, turn in enumerate(turns) if not turn and tuple(letters[i]) == own]:
-        chats = [_demanding_a_letter(prompts[i]) for i in stuck]
+    """A teacher whose turn is of no use is told to ask, and failing that is made to choose."""
+    states = [node.state for node in nodes]
+    turns = self._written(states, iteration)
+    again = [i for i, turn in enumerate(turns) if not turn and self._may_ask(states[i])]
+    for i, turn in zip(
+      again, self._written([states[i] for i in again], iteration, _ASK), strict=True
+    ):
+      turns[i] = turn
+    letters = [tuple(state.start.case.options) for state in states]
+    for own in sorted(set(letters)):
+      if stuck := [i for i, turn in enumerate(turns) if not turn and letters[i] == own]:
+        chats = [self._prompt(states[i], _CHOOSE) for i in stuck]
         for i, chances in zip(stuck, self.teacher.probabilities(chats, own), strict=True):
           failed = isinstance(chances, Failure)
           turns[i] = _FAILED + chances.cause if failed else self._answer(own[np.argmax(chances)])
     return turns
 
-  def _prompt(self, state: _State) -> Messages:
+  def _written(self, states: Sequence[_State], iteration: int, demand: str = "") -> list[str]:
+    if not states:
+      return []
+    seed = self._config.seed, Stream.DIALOGUES, iteration, bool(demand)
+    replies = self.teacher.generate(
+      [self._prompt(state, demand) for state in states],
+      max_new_tokens=self._options.turn_tokens,
+      temperature=self._options.temperature,
+      seeds=[(*map(int, seed), state.number, len(state.messages)) for state in states],
+    )
+    return list(map(self._well_formed, states, replies))
+
+  def _may_ask(self, state: _State) -> bool:
+    return len(state.turns) + 1 < self._config.rollout.max_turns
+
+  def _prompt(self, state: _State, demand: str) -> Messages:
     worded = self._encode.worded(state.example.prompt)
     start = [{"role": "user", "content": worded}] if isinstance(worded, str) else worded
-    return [*start, *state.messages]
+    *earlier, last = *start, *state.messages
+    return [*earlier, {"role": "user", "content": last["content"] + demand}]
 
   def _well_formed(self, state: _State, reply: Reply | Failure) -> str:
     """Returns one question or the answer, after its marker, or else nothing."""
@@ -131,7 +151,7 @@ class Search:
     choice = read_choice(turn.said) if turn.answers or not turn.form else None
     if choice and choice in state.start.case.options:
       return self._answer(choice)
-    if turn.answers or len(state.turns) + 1 == self._config.rollout.max_turns:
+    if turn.answers or not self._may_ask(state):
       return ""
     line = turn.said.partition("\n")[0].strip()
     if asked := re.match(r"[^?]+\?", line):
@@ -183,9 +203,3 @@ class Search:
       best = max(right, key=lambda state: (round(state.gain, 9), -len(state.messages)))
       record |= {"gain": best.gain, "messages": list(best.messages)}
     return record
-
-
-def _demanding_a_letter(chat: Messages) -> Messages:
-  *earlier, last = chat
-  text = f"{last['content']}\n\nReply with the letter of the right option alone."
-  return [*earlier, {**last, "content": text}]
