@@ -34,12 +34,12 @@ def get_config(variant: str = "") -> ConfigDict:
   shrink(config, variant)
   if variant:
     config.data.update(train="", eval="", instruction="")
-    config.openrm.update(pairs=64, held_out_pairs=4)
+    config.openrm.update(pairs=64, held_out_pairs=2)
     config.teacher.update(model="", factory="rl_lm.recipes.openrm.facts:FactTeacher")
     config.search.update(corpora="s=task:stars,m=task:moons", passages=1, briefing="")
     config.judged_pair = ConfigDict(dict(template="{question} A{a} B{b}"))
     config.supervised.update(steps=110, batch_size=2)
-    config.rollout.update(prompts_per_step=4, group_size=4, max_new_tokens=128, max_rows=16)
+    config.rollout.update(prompts_per_step=4, group_size=4, max_new_tokens=128, max_rows=4)
     config.rollout.temperature, config.eval.temperature, config.eval.samples = 0.5, None, 4
     config.rl.steps, config.optimizer.measure_spectrum_every = 2, 0
   return config

@@ -15,6 +15,7 @@ from rl_lm.errors import UserError, suggest
 NO_CACHE = "none"
 RUBRIC = "A good response does what was asked, and is correct, clear and harmless."
 
+_SECTIONS = ("judge", "knockout", "select_pairs")
 # They say where and how fast the model is asked, and not what it answers.
 _OPERATIONAL = ("url", "key_variable", "timeout", "retries", "concurrency", "cache", "device")
 # With these, someone else's config could run code, send secrets or text away, or plant answers.
@@ -117,8 +118,8 @@ def _is_url(text: str) -> bool:
 
 
 def _keys(values: Mapping[str, Any], names: tuple[str, ...]) -> Iterator[str]:
-  """A judge's section is called `judge`, or declares `key_variable` as `judge_section` does."""
+  """A judge's section is one of ours, or declares `key_variable` as `judge_section` does."""
   for key in values:
     section, _, name = key.rpartition(".")
-    if name in names and (section == "judge" or f"{section}.key_variable" in values):
+    if name in names and (section in _SECTIONS or f"{section}.key_variable" in values):
       yield key

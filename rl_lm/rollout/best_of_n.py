@@ -40,7 +40,8 @@ def best_of_n(
   """Replaces each of `collect`'s samples by the best of `n`.
 
   All candidates are graded, and the metrics `best_of_1`, `best_of_2`, `best_of_4`, ... give the
-  expected reward with fewer.
+  expected reward with fewer. If the scorer `is_relative`, so that a score depends on the other
+  candidates, only 1 and `n` are known.
 
   Args:
     collect: Any collector that gives a group for each example.
@@ -64,6 +65,8 @@ def best_of_n(
     )
   grader = getattr(getattr(collect, "reward", None), "name", "")
   is_oracle = getattr(rank, "needs_answer", False) or getattr(rank, "name", None) == grader
+  relative = any(getattr(f, "is_relative", False) for f in getattr(rank, "functions", ()))
+  sizes = sorted({1, n} | {2**power for power in range(0 if relative else n.bit_length())})
 
   def collect_best(examples: Sequence[Example], run: Handle) -> list[Group]:
     if is_oracle and hosts.is_first():
@@ -79,18 +82,17 @@ def best_of_n(
     scores = [[e.score for e in group] for group in run.score(rank, ungraded, len(ungraded))]
     _report_failures(scorer, [score for group in scores for score in group])
     remaining = iter(scores)
-    return [[_best(candidates, next(remaining)) for candidates in pool] for pool in pools]
+    return [[_best(candidates, next(remaining), sizes) for candidates in pool] for pool in pools]
 
   return collect_best
 
 
-def _best(candidates: Sequence[Episode], scores: Sequence[Score]) -> Episode:
+def _best(candidates: Sequence[Episode], scores: Sequence[Score], sizes: Sequence[int]) -> Episode:
   values = np.array([-math.inf if s.total is None else s.total for s in scores])
   rewards = np.array([episode.score.total for episode in candidates], float)  # None is NaN.
-  best, count = candidates[int(np.argmax(values))], len(candidates)
+  best = candidates[int(np.argmax(values))]
   if np.isnan(rewards).any():
     return best
-  sizes = sorted({2**power for power in range(count.bit_length())} | {count})
   return best.with_metrics({f"best_of_{k}": best_of_k(values, rewards, k) for k in sizes})
 
 

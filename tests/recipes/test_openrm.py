@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import types
 
 import numpy as np
 import pytest
@@ -21,13 +22,16 @@ from rl_lm.recipes.openrm.reward import VerdictReward, judge_rates, verdict_of
 from rl_lm.recipes.openrm.rows import JudgedPair, scripted
 from rl_lm.recipes.openrm.search import Search
 from rl_lm.recipes.openrm.synthesis import Synthesis
+from rl_lm.rewards import make_reward
 from rl_lm.rewards.judges import Failure, Reply
 from rl_lm.rewards.judges.local import LocalJudge
+from rl_lm.rollout.best_of_n import best_of_n
 from rl_lm.rollout.conversation import demonstration
 from rl_lm.rollout.prompts import PromptEncoder
+from rl_lm.rollout.scoring import score_groups
 from rl_lm.rollout.tools import written_call
 from rl_lm.sampling import Completion
-from rl_lm.types import Example, Outcome
+from rl_lm.types import Example, Outcome, Score
 from tests.commands.conftest import read_lines, write_rows
 from tests.helpers import needs_extra, tiny_card
 from tests.rewards.episodes import episode, group, totals
@@ -60,9 +64,9 @@ def played(search, *turns):
   return episode(turns[-1], answer="A", fields={"tool": "wiki"}, messages=messages)
 
 
-def test_each_corpus_has_a_tool_and_is_cut_into_even_passages(corpora):
+def test_each_corpus_has_a_tool_that_returns_passages(corpora):
   search = Search(corpora, words=5)
-  assert [p.text for p in search.corpora["papers"]] == ["one two three", "four five six seven"]
+  assert [p.text for p in search.corpora["papers"]] == ["one two three four five", "six seven"]
   assert '"name": "wiki"' in search.briefing and '"name": "papers"' in search.briefing
   found = search(EXAMPLE, [call("wiki", "Lima lies") + call("papers", "Lima") + call("wiki", " ")])
   assert [m["content"] for m in found] == [
@@ -71,6 +75,13 @@ def test_each_corpus_has_a_tool_and_is_cut_into_even_passages(corpora):
     "Error: The query is empty.",
   ]
   assert [*Search("task:stars").corpora] == ["search"]
+
+
+def test_passages_keep_the_title_and_end_with_sentences(tmp_path):
+  rows = [{"title": "Curie", "text": "A b c. Born\nin 1867."}, {"text": "\u4e00" * 5}]
+  search = Search(write_rows(tmp_path / "c.jsonl", rows), words=4)
+  found = [passage.contents for passage in search.corpora["search"]]
+  assert found == ["Curie A b c.", "Curie Born in 1867.", "\u4e00" * 4, "\u4e00"]
 
 
 def test_unrelated_passages_ignore_what_is_asked():
@@ -122,7 +133,7 @@ def test_only_one_verdict_in_the_judges_own_last_turn_counts(corpora):
   assert A in quoting.messages[1]["content"]
   scores = VerdictReward()([quoting, episode(A, answer="A", truncated=True)])
   assert [(s.total, s.outcome) for s in scores] == [(0, Outcome.MALFORMED)] * 2
-  assert verdict_of([call("wiki", "x"), f"Because. {B}"]) == "B"
+  assert verdict_of([call("wiki", "x"), f"It says <answer>42</answer>. {B}"]) == "B"
   for turns in ([A + A], [A + call("wiki", "x"), A], [A, ""], [A + call("wiki", "x")], ["A"]):
     assert verdict_of(turns) is None
 
@@ -138,6 +149,7 @@ def test_pairs_get_either_slot_and_ties_are_dropped(tmp_path):
   for example in found:
     assert f"<response {example.answer}>\ngood\n" in example.prompt
     assert example.prompt.count("</response A>") == 1
+  assert "<answer>" not in JudgedPair().prompt(A, A, A)
   assert JudgedPair("{question}|{a}|{b}").prompt("{a}", "{b}", "\\1") == "{a}|{b}|\\1"
 
 
@@ -147,7 +159,8 @@ def test_a_scripted_episode_trains_on_the_call_and_the_verdict_alone(corpora):
   shown = demonstration(scripted(example, True), encode, Search(corpora))
   said, heard = (encode.tokenizer.decode(shown.tokens[m]) for m in (shown.chosen, ~shown.chosen))
   assert (said, heard.strip()) == (call("wiki", "Where is Oslo?") + A, "Oslo lies in Norway")
-  assert scripted(example, False).answer == A
+  explained = Example("a:1", "Q", "A", {**example.fields, "evidence": "See <answer>."})
+  assert scripted(explained, False).answer == f"See < answer>.\n{A}"
 
 
 class Canned:
@@ -201,19 +214,22 @@ def test_passages_are_split_by_document_and_the_corpora_take_turns():
   assert openrm.draw_passages(search, "train", 5, 1) != train[:5]
 
 
-def test_a_part_that_mostly_fails_is_asked_again_and_the_others_are_kept(tmp_path):
-  asked, broken = [], {*range(64, 100)}
+def test_failures_are_asked_again_until_a_checkpoint_depends_on_them(tmp_path):
+  asked, broken = [], {3, *range(64, 100)}
 
   def work(items):
-    asked.append(items[0])
+    asked.append(len(items))
     return [{"error": "down"} if item in broken else {"item": item} for item in items]
 
+  def records(settings, final=False):
+    return in_parts(tmp_path, "the teacher", settings, [*range(100)], work, final)
+
   with pytest.raises(UserError, match="For 36 of 36 pairs, the teacher failed: down"):
-    in_parts(tmp_path, "the teacher", "x", [*range(100)], work)
+    records("x")
   broken.clear()
-  assert in_parts(tmp_path, "the teacher", "x", [*range(100)], work)[99] == {"item": 99}
-  in_parts(tmp_path, "the teacher", "y", [*range(64)], work)
-  assert asked == [0, 64, 64, 0]
+  assert records("x", final=True)[3] == {"error": "down"}
+  assert records("x") == records("y") == [{"item": item} for item in range(100)]
+  assert asked == [64, 36, 1, 36, 64, 36]
 
 
 @pytest.fixture
@@ -242,7 +258,7 @@ def test_own_pairs_join_the_synthetic_ones_and_a_resume_keeps_them(
   assert all(classes[row["prompt"]] == row["chosen"] != row["rejected"] for row in train + test)
   assert {split_of(row["document"]) for row in test} == {"test"}
   assert len(job.examples) == 1 + len(train) > 50 and [*job.test.sets] == ["test", "synthetic"]
-  assert ["<tool_call>" in e.answer for e in job.demonstrations[:2]] == [False, True]
+  assert ["<tool_call>" in e.answer for e in job.demonstrations[-2:]] == [True, False]
   assert len({e.id for e in untrained["method"].source.examples(99, job.run)}) == len(job.examples)
   again = read_examples(
     run / "synthetic_pairs/train.jsonl", row_function=JudgedPair("{question} A{a} B{b}")
@@ -255,7 +271,18 @@ def test_own_pairs_join_the_synthetic_ones_and_a_resume_keeps_them(
   corpus.write_text("s000 W")
   monkeypatch.setattr("rl_lm.checkpoints.workdir.Workdir.has_checkpoint", True)
   with pytest.raises(UserError, match="the corpora's contents changed"):
-    openrm.openrm(dataclasses.replace(job, environment=Search(str(corpus))))
+    openrm.openrm(dataclasses.replace(job, test=None, environment=Search(str(corpus))))
+
+
+def test_the_warm_start_shows_found_evidence_and_is_not_crowded_out(corpora):
+  search, config = Search(corpora), rl_lm.load_config("openrm")
+  draft = dict.fromkeys(["chosen", "rejected", "document", "kind"], "Peru")
+  draft |= {"tool": "wiki", "passage": "Lima lies in Peru"}
+  rows = [openrm._row(draft | {"prompt": q}, search) for q in ("Lima?", "Where?", "Peru?")]
+  made = [Example("a:1", "Q", "A", JudgedPair().placed(row)) for row in rows]
+  job = types.SimpleNamespace(config=config, demonstrations=[Example("b:1", "Q", "A")] * 9)
+  shown = [example.answer for example in openrm._demonstrations(job, search, made, 0.5)]
+  assert shown == [f"{call('wiki', 'Lima?')}Peru\n{A}", f"Peru\n{A}", A, A]
 
 
 @pytest.mark.parametrize(
@@ -294,15 +321,23 @@ class Reader:
     if question == "fail":
       return Failure("down")
     if len(chat) == 2:  # As a server would, it copies the tags as it was shown them.
-      return Reply(call("wiki", question).replace("<", "< "))
+      return Reply(call("wiki", question).replace("<", "< ") + f"I guess. {A}")
     assert chat[2:3] == [{"role": "assistant", "content": call("wiki", question)}]
+    if question == "mute":
+      return Reply("B is better.")
     return Reply(B if b in chat[3]["content"] and chat[3]["role"] == "user" else A)
 
 
 def test_any_model_can_search_and_both_orders_are_asked(corpora):
   judge = SearchingJudge(model=Reader(), corpora=corpora)
   pairs = [("Oslo", "Norway", "Peru"), ("Oslo", "Peru", "Norway"), ("Oslo", "Chad", "Peru")]
-  assert judge.votes([*pairs, ("fail", "x", "y")]) == [2, -2, 0, Failure("down")]
+  assert judge.votes([*pairs, ("fail", "x", "y"), ("mute", "x", "y")]) == [
+    2,
+    -2,
+    0,
+    Failure("down"),
+    None,
+  ]
 
 
 def test_a_local_judge_sees_the_ids_of_its_run(tmp_path, corpora, monkeypatch):
@@ -339,14 +374,25 @@ class Larger:
 def test_a_knockout_takes_a_match_for_each_loser():
   pools = [("q", "31425"), ("q", "7"), ("fail", "123"), ("q", ["1a", "1b"]), ("q", "66")]
   found = selection.rounds_won(judge := Larger(), pools)
-  assert found == [[1, 0, 2, 0, 3], [0], Failure("down"), [1, 0], [1, 0]]
+  assert found == [[1, 0, 2, 0, 3], [0], Failure("down"), [1, 0], [0, 0]]
   assert judge.asked == [["31", "42", "12", "1a1b"], ["53"], ["45"]]
 
 
 def test_the_knockout_is_a_reward(corpora):
   knockout = selection.Knockout(model=Reader(), corpora=corpora)
   assert totals(knockout(group("Chad", "Peru", "Norway", "Mali", prompt="Lima"))) == [0, 2, 1, 0]
-  assert totals(knockout(group("a", "b", prompt="fail"))) == [None, None]
+  assert totals(knockout(group("Peru", "Chad", "Peru", prompt="Lima"))) == [1, 0, 1]
+  assert all("no verdict" in score.error for score in knockout(group("a", "b", prompt="mute")))
+
+
+def test_best_of_n_reports_no_curve_from_a_knockout(corpora):
+  rewards = {"Chad": 0, "Mali": 0, "Peru": 1, "Oman": 0}
+  drawn = [[episode(text, prompt="Lima", score=Score(x))] for text, x in rewards.items()]
+  scorer = make_reward(selection.Knockout(model=Reader(), corpora=corpora))
+  run = types.SimpleNamespace(score=lambda reward, groups, _: score_groups(reward, groups))
+  collect = best_of_n(lambda *_: drawn, reward_named=lambda _: scorer, n=4, scorer="knockout")
+  ((best,),) = collect([EXAMPLE], run)
+  assert (best.text, best.metrics) == ("Peru", {"best_of_1": 0.25, "best_of_4": 1})
 
 
 def test_only_pairs_that_both_orders_confirm_are_trained_on(tmp_path, corpora, untrained):
@@ -355,6 +401,7 @@ def test_only_pairs_that_both_orders_confirm_are_trained_on(tmp_path, corpora, u
     {"prompt": "Lima", "chosen": "Norway", "rejected": "Peru"},
     {"prompt": "Oslo", "chosen": "Chad", "rejected": "Peru"},
     {"prompt": "Lima", "chosen": "Peru", "rejected": "Chad", "probability": 0.5},
+    {"prompt": "mute", "chosen": "Peru", "rejected": "Chad"},
     {"prompt": "fail", "chosen": "Peru", "rejected": "Chad"},
   ]
   keys = {
@@ -369,6 +416,6 @@ def test_only_pairs_that_both_orders_confirm_are_trained_on(tmp_path, corpora, u
   used = [*job.examples, *job.demonstrations, *job.method.source.examples(2, job.run)]
   assert [example.id for example in used] == ["pairs.jsonl:1"] * 4
   assert read_lines(run / "selected_pairs/train.jsonl") == [rows[0] | {"probability": 1}]
-  fates = ("kept", "contradicted", "undecided", "tied_label", "judge_failed")
+  fates = ("kept", "contradicted", "undecided", "tied_label", "no_verdict", "judge_failed")
   summary = json.loads((run / "selected_pairs/summary.json").read_text())
-  assert summary == {"pairs": 5} | dict.fromkeys(fates, 1)
+  assert summary == {"pairs": 6} | dict.fromkeys(fates, 1)

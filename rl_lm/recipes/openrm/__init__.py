@@ -19,7 +19,7 @@ from rl_lm.config import flatten, options_of
 from rl_lm.data.splits import split_of
 from rl_lm.errors import UserError, choose, suggest
 from rl_lm.recipes.openrm.parts import check_unchanged, in_parts, write_rows
-from rl_lm.recipes.openrm.rows import JudgedPair, scripted, tool_of
+from rl_lm.recipes.openrm.rows import JudgedPair, query_for, scripted, tool_of
 from rl_lm.recipes.openrm.search import Search
 from rl_lm.recipes.openrm.synthesis import Draft, Synthesis
 from rl_lm.recipes.rlvr import warm_start
@@ -30,6 +30,7 @@ from rl_lm.training.rl import train_rl
 from rl_lm.types import Example
 
 FOLDER = "synthetic_pairs"
+_SET = "synthetic"
 _COLUMNS = ("prompt", "chosen", "rejected", "tool", "document", "kind")
 _TEACHER_KEYS = ("teacher.model", "teacher.factory", "teacher.dtype")
 _EPISODE_KEYS = ("search.", "judged_pair.", "openrm.")
@@ -47,6 +48,7 @@ def openrm(
   margin: float = 0.5,
   temperature: float = 0.7,
   teacher_tokens: int = 128,
+  searching: float = 1.0,
 ) -> dict[str, Any]:
   """Makes pairs from the corpora, shows the judge some scripted episodes, and trains it by RL.
 
@@ -62,6 +64,7 @@ def openrm(
       likelier to be correct than the wrong one by more than this.
     temperature: The teacher's.
     teacher_tokens: The most for a question or an answer.
+    searching: The share of the warm start's pairs with a tool in which it is shown being used.
   """
   config, search = job.config, job.environment
   if not isinstance(search, Search) or config.data.row_function != "judged_pair":
@@ -78,20 +81,18 @@ def openrm(
     raise UserError(
       "rollout.max_turns leaves no turn for a verdict after search.calls. Set it to 0."
     )
+  if not 0 <= searching <= 1:
+    raise UserError(f"openrm.searching is {searching}, but must be from 0 to 1.")
+  if held_out_pairs and job.test and _SET in job.test.sets:
+    raise UserError(f"data.eval names a set {_SET}, as the held-out pairs are. Rename it.")
   choose("openrm.held_out", held_out, {"test": None, "validation": None})
   _check_tools(job, search)
   synthesis = Synthesis(altered_facts, unaided, length_ratio, margin, temperature, teacher_tokens)
   train, test = _synthetic(job, search, synthesis, {"train": pairs, held_out: held_out_pairs})
 
   train = [*job.fitting("the synthetic pairs", train)]
-  examples, shown = [*job.examples, *train], [*job.demonstrations]
-  if not (config.supervised.data or config.supervised.target_field):
-    shown += train
-  if config.supervised.steps and not shown:
-    raise UserError("supervised.target_field needs pairs with that column in supervised.data.")
-  if not config.supervised.target_field:
-    shown = [scripted(example, search.calls > 0) for example in shown]
-  tester = job.test_with({"synthetic": test} if test else {})
+  examples, shown = [*job.examples, *train], _demonstrations(job, search, train, searching)
+  tester = job.test_with({_SET: test[: config.eval.max_examples or None]} if test else {})
   job = dataclasses.replace(job, examples=examples, demonstrations=shown, test=tester)
   rl = job.stage("rl", config.rl.steps)
   if not rl.started:
@@ -113,6 +114,30 @@ def _check_tools(job: Job, search: Search) -> None:
       )
 
 
+def _demonstrations(
+  job: Job, search: Search, synthetic: Sequence[Example], searching: float
+) -> Sequence[Example]:
+  """Pairs that need no search are at most half, or they would crowd the calls out."""
+  warm, shown = job.config.supervised, [*job.demonstrations]
+  if not (warm.data or warm.target_field):
+    # The others would show a judge that states what its search did not return.
+    shown += [example for example in synthetic if example.fields["evidence"]]
+  if warm.steps and not shown:
+    raise UserError(
+      "The warm start has nothing to show: no question finds its passage, or supervised."
+      "target_field is set without pairs that have it. Name supervised.data, or set "
+      "supervised.steps=0."
+    )
+  if warm.target_field or not warm.steps:
+    return shown
+  named, others = ([e for e in shown if bool(tool_of(e)) == wanted] for wanted in (True, False))
+  if search.calls and not named and hosts.is_first():
+    logging.warning("No pair of the warm start names a `tool`, so it shows no search.")
+  searches = round(searching * len(named)) if search.calls else 0
+  shown = [*named, *others[: len(named) or None]]
+  return [scripted(example, place < searches) for place, example in enumerate(shown)]
+
+
 def _synthetic(
   job: Job, search: Search, synthesis: Synthesis, counts: dict[str, int]
 ) -> list[list[Example]]:
@@ -123,21 +148,25 @@ def _synthetic(
   settings = [dataclasses.asdict(synthesis), [keys.get(key) for key in _TEACHER_KEYS]]
   teacher = functools.cache(functools.partial(_teacher, job))
   place, sets = JudgedPair(**options_of(config, "judged_pair")).placed, []
+
+  def write(given: Sequence[Draft]) -> list[Draft]:
+    return synthesis(teacher(), given)
+
   for split, count in counts.items():
     given = draw_passages(search, split, count, config.seed)
-    drafts = in_parts(folder, "the teacher", settings, given, lambda x: synthesis(teacher(), x))
-    rows = [{name: d[name] for name in _COLUMNS} for d in drafts if "dropped" not in d]
+    drafts = in_parts(folder, "the teacher", settings, given, write, job.workdir.has_checkpoint)
+    rows = [_row(draft, search) for draft in drafts if "dropped" not in draft]
     if count:
       write_rows(folder / f"{split}.jsonl", rows)
-      files.write_json(folder / f"{split}_summary.json", summary := _summary(drafts))
+      files.write_json(folder / f"{split}_summary.json", summary := _summary(drafts, rows))
       if split == "train" and not rows:
         raise UserError(
           f"No training pair could be made: {summary}. {folder / 'parts'} has the teacher's "
-          "texts and errors, and must be deleted for it to be asked again. Name a stronger "
-          "teacher.model, give more documents, or loosen openrm.margin and openrm.length_ratio."
+          "texts. Name a stronger teacher.model, give more documents, or loosen openrm.margin "
+          "and openrm.length_ratio."
         )
-      if 2 * len(rows) < count and hosts.is_first():
-        logging.warning("Of %d %s pairs, only %d were made: %s", count, split, len(rows), summary)
+      if 2 * len(rows) <= len(given) and hosts.is_first():
+        logging.warning("Few %s pairs could be made: %s", split, summary)
     sets.append(
       [
         Example(f"{FOLDER}/{split}.jsonl:{line}", row["prompt"], row["answer"], row)
@@ -149,6 +178,13 @@ def _synthetic(
   return sets
 
 
+def _row(draft: Draft, search: Search) -> dict[str, Any]:
+  """It has `evidence`, the right answer, only if a search for the question finds its passage."""
+  hits = search.retrieved(draft["tool"], query_for(draft["prompt"]))
+  found = any(hit.contents == draft["passage"] for hit in hits)
+  return {name: draft[name] for name in _COLUMNS} | {"evidence": draft["chosen"] if found else ""}
+
+
 def draw_passages(search: Search, split: str, count: int, seed: int) -> list[Draft]:
   """Draws from the split's documents, without repeats. The corpora take turns while they last."""
   ranked = []
@@ -156,7 +192,7 @@ def draw_passages(search: Search, split: str, count: int, seed: int) -> list[Dra
     order = np.random.default_rng((seed, Stream.PASSAGES, number)).permutation(len(passages))
     own = (i for i in map(int, order) if split_of(passages[i].id) == split)
     for rank, index in zip(range(count), own, strict=False):
-      draft = {"tool": tool, "document": passages[index].id, "passage": passages[index].text}
+      draft = {"tool": tool, "document": passages[index].id, "passage": passages[index].contents}
       ranked.append((rank, number, draft | {"seed": [seed, Stream.SYNTHESIS, number, index]}))
   return [draft for *_, draft in sorted(ranked)[:count]]
 
@@ -170,9 +206,12 @@ def _teacher(job: Job) -> Any:
   return teacher
 
 
-def _summary(drafts: Sequence[Draft]) -> dict[str, float]:
+def _summary(drafts: Sequence[Draft], rows: Sequence[dict[str, Any]]) -> dict[str, float]:
   """`longer_wins` is the accuracy of a judge that only compares lengths."""
   fates = collections.Counter(draft.get("dropped", "kept") for draft in drafts)
-  gaps = [len(d["chosen"]) - len(d["rejected"]) for d in drafts if "dropped" not in d]
-  cue = {"longer_wins": statistics.fmean((np.sign(gaps) + 1) / 2)} if gaps else {}
-  return {"passages": len(drafts), "kept": 0, **fates, **cue}
+  counts = {"passages": len(drafts), "kept": 0, **fates}
+  if not rows:
+    return {**counts}
+  gaps = [len(row["chosen"]) - len(row["rejected"]) for row in rows]
+  found = statistics.fmean(bool(row["evidence"]) for row in rows)
+  return {**counts, "found": found, "longer_wins": statistics.fmean((np.sign(gaps) + 1) / 2)}

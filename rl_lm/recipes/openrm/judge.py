@@ -4,9 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from absl import logging
+
 from rl_lm.checkpoints import bucket
 from rl_lm.config import load_config, options_of
 from rl_lm.errors import UserError, suggest
+from rl_lm.model.card import ModelCard
+from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.recipes.openrm.reward import verdict_of
 from rl_lm.recipes.openrm.rows import JudgedPair
 from rl_lm.recipes.openrm.search import Search
@@ -50,10 +54,12 @@ class SearchingJudge:
         "`model` and `corpora`."
       )
     config, origin = _saved(run) if run else (load_config("openrm"), None)
+    self._tokenizer: Tokenizer | None = None
     if not (model or options.get("factory")):
       if not origin:
         raise UserError(f"{run} has no hf/ yet. Finish its training, or use --mode=export.")
       model = str(bucket.local_copy(bucket.as_path(run) / "hf"))
+      self._tokenizer = ModelCard.load(model).tokenizer  # A judge's own has thinking turned off.
     self.model = make_judge(model, **options)
     if not hasattr(self.model, "generate"):
       raise UserError("The searching judge's model needs a method `generate`.")
@@ -74,24 +80,35 @@ class SearchingJudge:
   def verdicts(self, pairs: Sequence[tuple[Prompt, str, str]]) -> list[Verdict]:
     """Judges each question and its responses A and B."""
     examples = [Example("a pair to judge", self._rows.prompt(*pair)) for pair in pairs]
-    if isinstance(self.model, LocalJudge):
-      return self._sampled(self.model, examples)
-    return self._chatted(examples)
+    model = self.model
+    found = (
+      self._sampled(model, examples) if isinstance(model, LocalJudge) else self._chatted(examples)
+    )
+    if missing := found.count(None):
+      message = "The judge gave no verdict on %d of %d pairs. This is said at most 5 times."
+      logging.log_first_n(logging.WARNING, message, 5, missing, len(found))
+    return found
 
-  def votes(self, pairs: Sequence[tuple[Prompt, str, str]]) -> list[int | Failure]:
-    """Judges each in both orders. Returns the first response's wins less its losses, -2 to 2."""
+  def votes(self, pairs: Sequence[tuple[Prompt, str, str]]) -> list[int | Failure | None]:
+    """Judges each in both orders. Returns the first response's wins less its losses, -2 to 2.
+
+    That is None if neither order got a verdict.
+    """
     found = self.verdicts([asked for q, a, b in pairs for asked in ((q, a, b), (q, b, a))])
     return [_votes(*orders) for orders in zip(found[::2], found[1::2], strict=True)]
 
   def _sampled(self, model: LocalJudge, examples: Sequence[Example]) -> list[Verdict]:
     """Joins token ids just as training did."""
-    tokenizer, data, rollout, search = model.tokenizer, self._data, self._rollout, self._search
+    data, rollout, search = self._data, self._rollout, self._search
+    tokenizer, stops = self._tokenizer or model.tokenizer, tuple(rollout.stop_strings)
     wording = data.system_prompt, data.instruction, search.briefing
     encode = PromptEncoder(tokenizer, data.chat, *wording)
     budget = Budget(max_observation_tokens=rollout.max_observation_tokens)
     talks = [Conversation(e, search, tokenizer, budget, is_chat(e, encode)) for e in examples]
     requests = [Request(encode(e), (0,), reply=t) for e, t in zip(examples, talks, strict=True)]
-    sampling = SamplingParams(rollout.max_new_tokens, 0.0, stop_ids=tokenizer.stop_ids)
+    sampling = SamplingParams(
+      rollout.max_new_tokens, 0.0, stop_ids=tokenizer.stop_ids, stop_strings=stops
+    )
     return [
       done if isinstance(done, Failure) else None if done.truncated else verdict_of(talk.turns)
       for done, talk in zip(model.complete(requests, sampling), talks, strict=True)
@@ -115,7 +132,9 @@ class SearchingJudge:
         if isinstance(reply, Failure):
           verdicts[place] = reply
         elif not reply.truncated:
-          chat = [*chat, {"role": "assistant", "content": _SPACED_TAG.sub("<", reply.text)}]
+          # What follows a call was written without its result.
+          said = self._search.turns_of(_SPACED_TAG.sub("<", reply.text))[0]
+          chat = [*chat, {"role": "assistant", "content": said}]
           turns = [message["content"] for message in chat if message["role"] == "assistant"]
           if results := self._search(examples[place], turns):
             chats[place] = [*chat, *as_users(results)]
@@ -135,8 +154,10 @@ def _saved(run: str) -> tuple[Any, str | None]:
   return config, origin.read_text() if origin.exists() else None
 
 
-def _votes(straight: Verdict, swapped: Verdict) -> int | Failure:
+def _votes(straight: Verdict, swapped: Verdict) -> int | Failure | None:
   for verdict in (straight, swapped):
     if isinstance(verdict, Failure):
       return verdict
+  if not (straight or swapped):
+    return None
   return (straight == "A") - (straight == "B") + (swapped == "B") - (swapped == "A")

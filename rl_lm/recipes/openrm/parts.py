@@ -1,6 +1,5 @@
 """Does slow work a part at a time, shared out over the hosts, and keeps it for a resume."""
 
-import functools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -25,19 +24,29 @@ def in_parts(
   settings: Any,
   items: Sequence[Any],
   work: Callable[[Sequence[Any]], list[Record]],
+  final: bool,
 ) -> list[Record]:
   """Returns a record for each item. A part's file is named after its items and the `settings`.
 
-  A record has an `error` if the model, `who`, failed on it. A part in which most do is not kept.
+  A record has an `error` if the model, `who`, failed on it. Such items are asked again, unless the
+  records are `final`, as they are once a checkpoint depends on them.
   """
   records: list[Record] = []
   with progress_bar(f"asking {who}", len(items)) as bar:
     for start in range(0, len(items), _PART):
       some = items[start : start + _PART]
       path = folder / "parts" / f"{fingerprint([settings, some])[:16]}.json"
-      if not files.exists(path):
-        files.write_json(path, {"records": _part(who, some, work)})
-      records += files.read_json(path)["records"]
+      own = files.read_json(path)["records"] if files.exists(path) else [None] * len(some)
+      if due := [
+        i for i, record in enumerate(own) if not record or ("error" in record and not final)
+      ]:
+        for place, record in zip(due, _shared_out([some[i] for i in due], work), strict=True):
+          own[place] = record
+        files.write_json(path, {"records": own})
+        # A short last part must not stop the run for good, on one prompt that is too long.
+        if 2 * len(errors := _errors(own)) > max(len(own), 8):
+          raise UserError(f"{_failures(who, errors, len(own))}\nMend that, and run this again.")
+      records += own
       bar.update(len(some))
   if (errors := _errors(records)) and hosts.is_first():
     logging.warning("%s They are left out.", _failures(who, errors, len(records)))
@@ -62,18 +71,12 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
   files.write_bytes(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
 
-def _part(
-  who: str, items: Sequence[Any], work: Callable[[Sequence[Any]], list[Record]]
+def _shared_out(
+  items: Sequence[Any], work: Callable[[Sequence[Any]], list[Record]]
 ) -> list[Record]:
   count, own = hosts.count(), items[hosts.index() :: hosts.count()]
-  shares = hosts.on_each(functools.partial(work, own) if own else list)
-  records = [shares[place % count][place // count] for place in range(len(items))]
-  # A short last part could otherwise stop the run for good, on one prompt that is too long.
-  if 2 * len(errors := _errors(records)) > max(len(items), 8):
-    raise UserError(
-      f"{_failures(who, errors, len(items))}\nMend that, and the same command goes on."
-    )
-  return records
+  shares = hosts.on_each(lambda: work(own) if own else [])
+  return [shares[place % count][place // count] for place in range(len(items))]
 
 
 def _errors(records: Sequence[Record]) -> list[str]:

@@ -17,7 +17,7 @@ _VERDICT = re.compile(r"<answer>\s*([AB])\s*</answer>")
 def verdict_of(turns: Sequence[str]) -> str | None:
   """Returns A or B, if the judge's own turns hold one verdict, and the last has it and no call."""
   found = _VERDICT.search(turns[-1])
-  alone = sum(turn.count("<answer>") for turn in turns) == 1
+  alone = sum(len(_VERDICT.findall(turn)) for turn in turns) == 1
   return found[1] if found and alone and not calls_in(turns[-1]) else None
 
 

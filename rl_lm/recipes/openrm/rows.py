@@ -51,11 +51,11 @@ class JudgedPair:
 
   def prompt(self, question: Prompt, a: str, b: str) -> str:
     """Returns what the judge is shown."""
-    question = _as_text(question)
+    question, a, b = map(_without_tags, (_as_text(question), a, b))
     if not self._template:
       return quoted({"question": question, "response A": a, "response B": b})
     texts = {"question": question, "a": a, "b": b}
-    return _PLACE.sub(lambda place: without_template_tokens(texts[place[1]]), self._template)
+    return _PLACE.sub(lambda place: texts[place[1]], self._template)
 
 
 def tool_of(example: Example) -> str:
@@ -63,13 +63,23 @@ def tool_of(example: Example) -> str:
   return "" if is_blank(tool := example.fields.get("tool")) else str(tool)
 
 
+def query_for(question: str) -> str:
+  """Returns what a scripted judge searches for."""
+  return _without_tags(" ".join(question.split()[:_QUERY_WORDS]))
+
+
 def scripted(example: Example, searches: bool) -> Example:
-  """Makes its answer a demonstration: a search, if the pair names a tool, and the verdict."""
-  call = ""
+  """Makes its answer an episode: a search if it names a tool, any `evidence`, and the verdict."""
+  call, evidence = "", example.fields.get("evidence")
   if searches and (tool := tool_of(example)):
-    query = " ".join(example.fields["question"].replace("<", " ").split()[:_QUERY_WORDS])
-    call = written_call(tool, {"query": query})
-  return dataclasses.replace(example, answer=f"{call}<answer>{example.answer}</answer>")
+    call = written_call(tool, {"query": query_for(example.fields["question"])})
+  said = "" if is_blank(evidence) else f"{_without_tags(str(evidence))}\n"
+  return dataclasses.replace(example, answer=f"{call}{said}<answer>{example.answer}</answer>")
+
+
+def _without_tags(text: str) -> str:
+  """A judge that quotes such a text has then neither made a call nor given a verdict."""
+  return without_template_tokens(text).replace("<answer>", "< answer>")
 
 
 def _as_text(prompt: Prompt) -> str:

@@ -9,13 +9,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 from rl_lm.errors import UserError
 from rl_lm.recipes.openrm import facts
-from rl_lm.retrieval import Document, Retriever, make_retriever, read_corpus
+from rl_lm.retrieval import Document, make_retriever, read_corpus
 from rl_lm.rollout.tool_schemas import BadCall
 from rl_lm.rollout.tools import BRIEFING, Tools, calls_in
 from rl_lm.types import Example, Messages
 
 _ONLY_NAME = "search"
 _NAMED = re.compile(r"(?:\A|,)\s*([A-Za-z_]\w*)=")
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_WORD = re.compile(r"(?:[\u3001-\u9fff]|[^\s\u3001-\u9fff]{1,32})\s*")
+_ENDS = ".!?\u3002"
 
 
 class Search(Tools):
@@ -26,7 +29,7 @@ class Search(Tools):
     calls: The most in an episode, malformed ones included. One more ends it with no verdict. At 0
       the judge is told of no tools.
     passages: How many a call returns.
-    words: Documents are cut into passages of at most so many words.
+    words: Documents are cut into passages of at most so many words, and the title.
     retriever: `bm25`, or a sentence encoder's hub id or folder.
     language: That of BM25's stemmer and stop words, or none.
     unrelated: Returns random passages instead, to test whether a judge reads what it finds.
@@ -58,12 +61,12 @@ class Search(Tools):
     self.calls, self._count, self._unrelated = calls, passages, unrelated
     self.corpora = {name: list(_passages(_read(source), words)) for name, source in _named(corpora)}
     # Indexed now: within a call, a missing library would only be shown to the model.
-    self._retrievers: dict[str, Retriever] = {
+    self._retrievers = {
       name: make_retriever(found, retriever, key="search.retriever", language=language)
-      for name, found in (self.corpora.items() if calls else ())
+      for name, found in self.corpora.items()
     }
-    for retrieve in self._retrievers.values():
-      retrieve(["a probe"], 1)
+    for name in self.corpora:
+      self.retrieved(name, "a probe")
     super().__init__(
       [self._tool(name) for name in self.corpora],
       timeout=0,
@@ -76,29 +79,33 @@ class Search(Tools):
     within_cap = sum(len(calls_in(turn)) for turn in turns) <= self.calls
     return super().__call__(example, turns) if within_cap else None
 
+  def retrieved(self, name: str, query: str) -> list[Document]:
+    """Returns the best passages of one corpus."""
+    return [hit.document for hit in self._retrievers[name]([query], self._count)[0]]
+
   @functools.cached_property
   def digest(self) -> str:
     """Sums up the corpora's contents."""
     found = hashlib.sha256()
     for name, passages in self.corpora.items():
       for passage in passages:
-        found.update(json.dumps([name, passage.id, passage.text]).encode())
+        found.update(json.dumps([name, *passage]).encode())
     return found.hexdigest()
 
   def _tool(self, name: str) -> Callable[[str], str]:
     def search(query: str) -> str:
       if not query.strip():
         raise BadCall("The query is empty.")
-      return "\n\n".join(passage.text for passage in self._find(name, query)) or "Nothing found."
+      return "\n\n".join(p.contents for p in self._shown(name, query)) or "Nothing found."
 
     search.__name__, search.__doc__ = name, "Searches these documents."
     return search
 
-  def _find(self, name: str, query: str) -> list[Document]:
-    if self._unrelated:
-      passages = self.corpora[name]
-      return random.Random(ascii(query)).sample(passages, min(self._count, len(passages)))
-    return [hit.document for hit in self._retrievers[name]([query], self._count)[0]]
+  def _shown(self, name: str, query: str) -> list[Document]:
+    if not self._unrelated:
+      return self.retrieved(name, query)
+    passages = self.corpora[name]
+    return random.Random(ascii(query)).sample(passages, min(self._count, len(passages)))
 
 
 def _named(corpora: str) -> list[tuple[str, str]]:
@@ -118,10 +125,13 @@ def _read(source: str) -> list[Document]:
 
 
 def _passages(documents: Sequence[Document], size: int) -> Iterator[Document]:
-  """A document's passages are equally long, so that none is a stub."""
+  """Each keeps the title, and ends with a sentence if one ends in its second half."""
   for document in documents:
-    words = document.contents.split()
-    count = -(-len(words) // size)
-    for part in range(count):
-      own = words[part * len(words) // count : (part + 1) * len(words) // count]
-      yield Document(document.id, " ".join(own))
+    words, start = _WORD.findall(document.text or document.title), 0
+    while start < len(words):
+      end = start + size
+      if end < len(words):
+        ends = (i for i in range(end, start + size // 2, -1) if words[i - 1].rstrip()[-1] in _ENDS)
+        end = next(ends, end)
+      yield document._replace(text=" ".join("".join(words[start:end]).split()))
+      start = end

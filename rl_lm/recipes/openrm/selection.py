@@ -17,7 +17,7 @@ from rl_lm.training.job import Job
 from rl_lm.types import Group, Score
 
 FOLDER = "selected_pairs"
-_FATES = {2: "kept", -2: "contradicted"}
+_FATES = {2: "kept", -2: "contradicted", None: "no_verdict"}
 
 
 def rounds_won(
@@ -25,29 +25,34 @@ def rounds_won(
 ) -> list[list[int] | Failure]:
   """Runs a knockout among each prompt's responses. Returns how many rounds each got through.
 
-  Neighbours meet, in both orders. The earlier wins a draw, and an odd one out goes through and
-  comes first in the next round, so that it has no two byes in a row.
+  Neighbours meet, in both orders, and equal texts enter as one. The earlier wins a draw. An odd one
+  out goes through and comes first in the next round, so that it has no two byes in a row.
   """
-  rounds = [[0] * len(responses) for _, responses in pools]
-  left = {pool: list(range(len(own))) for pool, own in enumerate(rounds)}
-  failures: dict[int, Failure] = {}
-  while left := {p: own for p, own in left.items() if len(own) > 1 and p not in failures}:
+  rounds = [dict.fromkeys(responses, 0) for _, responses in pools]
+  left = {pool: [*own] for pool, own in enumerate(rounds)}
+  undecided = Failure("The judge gave no verdict in any match.")
+  failures = {pool: undecided for pool, own in left.items() if len(own) > 1}
+  while left := {pool: own for pool, own in left.items() if len(own) > 1}:
     matches = [
       (p, a, b) for p, own in left.items() for a, b in zip(own[::2], own[1::2], strict=False)
     ]
-    texts = {(p, a, b): (pools[p][0], pools[p][1][a], pools[p][1][b]) for p, a, b in matches}
-    unequal = {match: shown for match, shown in texts.items() if shown[1] != shown[2]}
-    votes = dict(zip(unequal, judge.votes([*unequal.values()]), strict=True))
+    votes = judge.votes([(pools[pool][0], a, b) for pool, a, b in matches])
     left = {pool: own[-1:] if len(own) % 2 else [] for pool, own in left.items()}
-    for pool, a, b in matches:
-      if isinstance(found := votes.get((pool, a, b), 0), Failure):
+    for (pool, a, b), found in zip(matches, votes, strict=True):
+      if isinstance(found, Failure):
         failures[pool] = found
-      else:
-        left[pool].append(b if found < 0 else a)
+        left.pop(pool, None)
+      elif pool in left:
+        left[pool].append(b if (found or 0) < 0 else a)
+        if found is not None:
+          failures.pop(pool, None)
     for pool, own in left.items():
-      for place in own:
-        rounds[pool][place] += 1
-  return [failures.get(pool, own) for pool, own in enumerate(rounds)]
+      for text in own:
+        rounds[pool][text] += 1
+  return [
+    failures.get(pool) or [rounds[pool][text] for text in responses]
+    for pool, (_, responses) in enumerate(pools)
+  ]
 
 
 class Knockout:
@@ -55,6 +60,8 @@ class Knockout:
 
   Its options are those of `SearchingJudge`.
   """
+
+  is_relative = True
 
   def __init__(self, **options: Any) -> None:
     self._judge = SearchingJudge(**options)
@@ -87,7 +94,7 @@ class SelectPairs:
     folder, settings = job.workdir.path / FOLDER, self._judge.settings
     rows = [{"prompt": example.prompt, **pair_of(example)._asdict()} for example in job.examples]
     check_unchanged(job.workdir, folder, settings)
-    records = in_parts(folder, "the judge", settings, rows, self._fates)
+    records = in_parts(folder, "the judge", settings, rows, self._fates, job.workdir.has_checkpoint)
     if hasattr(self._judge.model, "unload"):
       self._judge.model.unload()  # Training needs the room.
     kept = [place for place, record in enumerate(records) if record["fate"] == "kept"]
@@ -115,10 +122,10 @@ class SelectPairs:
       if row["probability"] > 0.5
     }
     votes = dict(zip(decided, self._judge.votes([*decided.values()]), strict=True))
-    return [_fate(votes.get(place)) for place in range(len(rows))]
+    return [_fate(votes[i]) if i in votes else {"fate": "tied_label"} for i in range(len(rows))]
 
 
 def _fate(votes: int | Failure | None) -> Record:
   if isinstance(votes, Failure):
     return {"fate": "judge_failed", "error": votes.cause}
-  return {"fate": "tied_label" if votes is None else _FATES.get(votes, "undecided")}
+  return {"fate": _FATES.get(votes, "undecided")}
