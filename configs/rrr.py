@@ -2,6 +2,9 @@
 
   python -m rl_lm.main --config=rrr --workdir=runs/rrr \
     --config.data.train=stories.jsonl@train --config.data.eval=stories.jsonl@test
+
+Narrativity alone pays for any well-shaped ending. To pay for one that fits the story, add
+--config.story_reward.measures=narrativity,min_lrc.
 """
 
 from ml_collections import ConfigDict

@@ -14,7 +14,7 @@ from rl_lm.data.files import find_files, read_file
 from rl_lm.data.filters import Condition, parse_filter
 from rl_lm.data.pairs import has_pair_columns, preference_pair
 from rl_lm.data.row_functions import RowFunction
-from rl_lm.data.rows import Recognise, Row
+from rl_lm.data.rows import Row
 from rl_lm.data.splits import SPLITS
 from rl_lm.data.store import Examples
 from rl_lm.data.values import read_answer, read_prompt
@@ -57,7 +57,7 @@ def read_examples(
   """
   source, wanted = os.fspath(source), Wanted(prompt_field, answer_field, require_answer)
   conditions = parse_filter(row_filter)
-  tables = _tables(source, wanted, getattr(row_function, "recognise", None), columns)
+  tables = _tables(source, wanted, row_function, columns)
   if rows is not None:
     tables = iter([(source, source, rows)])
   if row_function is preference_pair:  # It reads the prompt itself, to tell it from the responses.
@@ -71,7 +71,7 @@ def read_examples(
 
 
 def _tables(
-  source: str, wanted: Wanted, own: Recognise | None, columns: Sequence[str]
+  source: str, wanted: Wanted, function: RowFunction | None, columns: Sequence[str]
 ) -> Iterator[tuple[str, str, Iterable[Row]]]:
   """Yields each file's path, the name that its examples' ids start with, and its rows."""
   if source.startswith(tfds.PREFIX):
@@ -83,9 +83,11 @@ def _tables(
     return wanted.recognise(names) or int(has_pair_columns(names))
 
   for label, (path, splits) in find_files(source).items():
-    rows: Iterable[Row] = read_file(path, own or recognise, columns)
+    rows: Iterable[Row] = read_file(
+      path, getattr(function, "recognise", None) or recognise, columns
+    )
     if splits != SPLITS:
-      rows = selection.in_splits(path, rows, splits, wanted.prompt)
+      rows = selection.in_splits(path, rows, splits, wanted.prompt, function)
     yield path, label, rows
 
 

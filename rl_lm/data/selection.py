@@ -17,14 +17,22 @@ _VALUES_SHOWN = 8
 
 
 def in_splits(
-  source: str, rows: Iterable[Row], splits: Collection[str], prompt_field: str = ""
+  source: str,
+  rows: Iterable[Row],
+  splits: Collection[str],
+  prompt_field: str = "",
+  function: RowFunction | None = None,
 ) -> Iterator[Row]:
-  """Yields the rows that belong to one of `splits`. Pairs of responses go by their prompt."""
+  """Yields the rows that belong to one of `splits`. Pairs of responses go by their prompt.
+
+  If the row function has a method `split_key`, rows go by the text that it gives.
+  """
   total = kept = 0
+  key_of = getattr(function, "split_key", lambda fields: opening_of(fields, prompt_field))
   for row in rows:
     total += 1
-    opening = opening_of(row.fields, prompt_field)
-    if (split_of(opening) if opening else split_of_row(row.fields)) in splits:
+    key = key_of(row.fields)
+    if (split_of(key) if key else split_of_row(row.fields)) in splits:
       kept += 1
       yield row
   if total and not kept:

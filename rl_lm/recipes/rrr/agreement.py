@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from rl_lm.data import read_examples
 from rl_lm.errors import UserError
 from rl_lm.recipes.rrr.judge import Finding, Story, StoryJudge
+from rl_lm.recipes.rrr.rows import unpacked
 from rl_lm.recipes.rrr.sentences import sentences_of
 from rl_lm.recipes.rrr.stages import NAMES, label_of, narrativity
 
@@ -57,7 +58,7 @@ class _LabelledRow:
     return len({"story", "stages"}.intersection(names))
 
   def __call__(self, row: Mapping[str, Any]) -> dict[str, Any]:
-    story, stages = row.get("story"), row.get("stages")
+    story, stages = (unpacked(row.get(name), name) for name in ("story", "stages"))
     story = sentences_of(story) if isinstance(story, str) else story
     if not (story and isinstance(story, list) and all(isinstance(s, str) for s in story)):
       raise UserError("a row of rrr.labelled needs a `story`, as text or a list of sentences.")

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from rl_lm.errors import UserError
-from rl_lm.recipes.rrr.sentences import words_of
+from rl_lm.recipes.rrr.sentences import ending_of, words_of
 from rl_lm.rollout.seams import Handle
 from rl_lm.types import Group
 
@@ -26,7 +26,7 @@ class ReferenceOverlap:
     episodes = [e for group in groups for e in group if e.example.fields.get("references")]
     if not episodes:
       return {"bleu_4": None, "rouge_l": None}
-    texts = [" ".join(episode.text.split()) for episode in episodes]
+    texts = [" ".join(ending_of(episode.text).split()) for episode in episodes]
     references = [episode.example.fields["references"] for episode in episodes]
     most = max(map(len, references))
     columns = [[own[i] if i < len(own) else None for own in references] for i in range(most)]

@@ -1,5 +1,6 @@
 """The reward `story_reward`. It never reads a reference ending."""
 
+import difflib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from ml_collections import ConfigDict
 from rl_lm.config import options_of
 from rl_lm.errors import UserError, choose
 from rl_lm.recipes.rrr.judge import Finding, Story, StoryJudge
-from rl_lm.recipes.rrr.sentences import sentences_of, words_of
+from rl_lm.recipes.rrr.sentences import ending_of, sentences_of, words_of
 from rl_lm.recipes.rrr.wording import CRITERIA
 from rl_lm.rewards.judges import Judge
 from rl_lm.types import Episode, Example, Group, Outcome, Reward, Score
@@ -87,7 +88,7 @@ class StoryReward:
 
   def story_of(self, episode: Episode) -> Story | None:
     """Returns the sentences that the judge is shown, or None for an ending that gets the floor."""
-    ending, fields = sentences_of(episode.text), episode.example.fields
+    ending, fields = sentences_of(ending_of(episode.text)), episode.example.fields
     if episode.truncated or not 0 < len(ending) <= self._max_sentences:
       return None
     return fields["premise"], fields["counterfactual"], *ending
@@ -96,20 +97,21 @@ class StoryReward:
     if failures := [finding for finding in findings if not isinstance(finding, Finding)]:
       return Score(None, error=failures[0].cause)
     parts = {name: x for finding in findings for name, x in finding.scores.items()}
-    parts |= {"retried": any(finding.retried for finding in findings), "copied": copied(episode)}
+    parts |= {"retried": any(finding.retried for finding in findings), **copying(episode)}
     best = all(parts[name] > measure.best - 0.5 for name, measure in self._measures.items())
     total = sum(parts[name] for name in self._measures)
     return Score(total, parts, Outcome.CORRECT if best else Outcome.WRONG)
 
   def _floored(self, episode: Episode) -> Score:
     parts = {name: FLOOR for measure in self._measures.values() for name in measure.scores}
-    parts["copied"] = copied(episode)
-    return Score(FLOOR * len(self._measures), parts, Outcome.MALFORMED)
+    return Score(FLOOR * len(self._measures), parts | copying(episode), Outcome.MALFORMED)
 
 
-def copied(episode: Episode) -> bool:
-  """Whether the response is the original ending, but for case and punctuation."""
-  return words_of(episode.text) == words_of(episode.example.fields["original_ending"])
+def copying(episode: Episode) -> dict[str, float]:
+  """Returns whether the response has just the original ending's words, and how like them it is."""
+  new, old = words_of(ending_of(episode.text)), words_of(episode.example.fields["original_ending"])
+  likeness = difflib.SequenceMatcher(None, new, old, autojunk=False).ratio()
+  return {"copied": float(new == old), "like_original": likeness}
 
 
 def judge_in(reward: Reward | None) -> StoryJudge | None:

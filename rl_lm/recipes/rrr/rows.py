@@ -1,5 +1,8 @@
 """The row function `retelling`: from a row in TimeTravel's layout to a prompt."""
 
+import ast
+import contextlib
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,7 +11,7 @@ from rl_lm.data import read_examples
 from rl_lm.data.columns import is_blank
 from rl_lm.data.rows import OddRow
 from rl_lm.errors import UserError
-from rl_lm.recipes.rrr.sentences import joined
+from rl_lm.recipes.rrr.sentences import joined, words_of
 
 PARTS = ("premise", "initial", "original_ending", "counterfactual")
 INSTRUCTION = (
@@ -19,6 +22,7 @@ TEMPLATE = (
   "Premise: {premise}\nSecond event: {initial}\nOriginal ending: {original_ending}\n"
   "Changed second event: {counterfactual}\nNew ending:"
 )
+_LIST = re.compile(r"""\[\s*(?:[\["'].*)?\]""", re.DOTALL)
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
@@ -60,6 +64,10 @@ class Retelling:
     """Finds a table's header."""
     return len(set(PARTS).intersection(names))
 
+  def split_key(self, row: Mapping[str, Any]) -> str:
+    """All rows of a story share a split, whatever their counterfactuals and references."""
+    return " ".join(words_of(f"{row.get('premise', '')} {row.get('initial', '')}"))
+
   def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
     if missing := [name for name in PARTS if name not in row]:
       raise UserError(
@@ -82,7 +90,7 @@ class Retelling:
 
 def text_of(value: Any, column: str) -> str:
   """Returns text, or a list of sentences, as one line."""
-  if is_blank(value):
+  if is_blank(value := unpacked(value, column)):
     return ""
   if isinstance(value, str):
     return " ".join(value.split())
@@ -91,8 +99,18 @@ def text_of(value: Any, column: str) -> str:
   raise UserError(f"{column!r} is {value!r:.60}, but must be text or a list of sentences.")
 
 
+def unpacked(value: Any, column: str) -> Any:
+  """Returns the list in a table's cell, written as JSON or as Python prints it, or else `value`."""
+  if not (isinstance(value, str) and _LIST.fullmatch(value.strip())):
+    return value
+  for read in (json.loads, ast.literal_eval):
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+      return read(value.strip())
+  raise UserError(f"{column!r} looks like a list, but cannot be read as one: {value!r:.60}")
+
+
 def _references(row: Mapping[str, Any]) -> list[str]:
-  several = row.get("edited_endings")
+  several = unpacked(row.get("edited_endings"), "edited_endings")
   endings = several if isinstance(several, list) else [several]
   texts = [text_of(ending, "edited_endings") for ending in endings]
   return list(filter(None, [text_of(row.get("edited_ending"), "edited_ending"), *texts]))

@@ -3,17 +3,20 @@
 import re
 
 _TITLES = ("Mr", "Mrs", "Ms", "Dr", "Prof", "St", "Mt", "vs")
-_NO_TITLE = "".join(rf"(?<!\b{title})" for title in _TITLES)
+_NO_TITLE = "".join(rf"(?<!\b{title})" for title in (*_TITLES, "[B-HJ-Z]"))  # Nor an initial.
 _STOP = rf"(?:[!?\u2026]|{_NO_TITLE}\.)"
+_SPEAKER = r"(?<=[!?][\"\u201d] )\w+ (?:said|asked|cried|shouted|yelled|replied|whispered)\b"
 _CLOSING = r"[\"'\u201d\u2019)\]*\u300d\u300f]"
 _END = re.compile(
   # Before a small letter, `"Stop!" she said` and `6 a.m. today` go on. Any other stop is an end,
   # or writing in lower case would get round the limit on sentences.
-  rf"{_STOP}{_CLOSING}*\s(?![a-z\s])"
+  rf"{_STOP}{_CLOSING}*\s(?![a-z]|{_SPEAKER})"
+  rf"|(?<=[a-z]{{2}}){_STOP}(?=[A-Z])"
   rf"|(?<!\.\w)(?<!\.)(?<!\betc)(?<!\b[JS]r){_STOP}\s"
   rf"|[\u3002\uff01\uff1f]+{_CLOSING}*"
 )
 _LIST_MARK = re.compile(r"^(?:\d{1,2}[.)]|[-*]) ")
+_PREAMBLE = re.compile(r"\s*[^\n]{0,80}:\**[ \t]*\n")
 _ENDED = re.compile(rf"[.!?\u2026\u3002\uff01\uff1f]{_CLOSING}*$")
 
 
@@ -21,7 +24,18 @@ def sentences_of(text: str) -> list[str]:
   """Returns the sentences, each on one line. A line break ends one too."""
   lines = (_LIST_MARK.sub("", " ".join(line.split())) for line in text.splitlines())
   pieces = (piece for line in lines for piece in _END.sub("\\g<0>\n", line).split("\n"))
-  return [piece.strip() for piece in pieces if words_of(piece)]
+  sentences: list[str] = []
+  for piece in filter(None, map(str.strip, pieces)):
+    if sentences and not (words_of(piece) and words_of(sentences[-1])):
+      sentences[-1] += f" {piece}"  # Stray marks are no sentence, but the judge should see them.
+    else:
+      sentences.append(piece)
+  return sentences if words_of(text) else []
+
+
+def ending_of(response: str) -> str:
+  """Returns a response without a short first line such as `Here is the new ending:`."""
+  return response[preamble.end() :] if (preamble := _PREAMBLE.match(response)) else response
 
 
 def joined(sentences: list[str]) -> str:

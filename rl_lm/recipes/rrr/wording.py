@@ -34,16 +34,16 @@ RATINGS = "\n".join(
     *(f"{name}: DIGIT" for name in CRITERIA),
   ]
 )
-_LABEL_LINE = re.compile(
-  r"^\W*(?:sentence )?(\d{1,3})\W+([a-z][a-z _]*?)(?:\W*$|\W* [-(\u2013\u2014])", re.IGNORECASE
-)
+_NUMBERED = re.compile(r"\W*(?:(?:sentence|number) )?(\d{1,3})\W+(.*)", re.IGNORECASE)
+_BETWEEN_PHRASES = re.compile(r"[^\w ']+|(?<=attempt) (?:to|at) repair", re.IGNORECASE)
 _RATING = re.compile(rf"\b({'|'.join(CRITERIA)})[ *\"]*[:=][ *\"]*(\d+(?:[.-]\d+)?(?:/\d+)?)", re.I)
 
 
 def all_stages(count: int) -> str:
   return (
     f"{_STAGES}\n\nGive each of the {count} sentences one of the labels {_CHOICES}. Stages may "
-    f"repeat or be missing. Reply with {count} lines of the form NUMBER: LABEL, and nothing else."
+    f"repeat or be missing. Reply with {count} lines and nothing else, each a sentence's number "
+    'and its label, as in "1: Equilibrium".'
   )
 
 
@@ -64,15 +64,23 @@ def question(story: Sequence[str], task: str) -> Messages:
 
 def again(asked: Messages, reply: str) -> Messages:
   """The same question would get the same reply, so the judge is shown its mistake."""
-  mend = "That is not in the form that I asked for. Reply again, with those lines alone."
+  task = asked[0]["content"].rpartition("\n\n")[2]
+  mend = f"That is not in the form that I asked for. {task}"
   said = reply.strip() or "..."  # Some servers refuse an empty message.
   return [*asked, {"role": "assistant", "content": said}, {"role": "user", "content": mend}]
 
 
 def read_labels(reply: str, count: int) -> str | None:
   """Returns a letter for each sentence, or None unless each has exactly one label."""
-  lines = filter(None, map(_LABEL_LINE.match, reply.splitlines()))
-  found = sorted({(int(line[1]), label) for line in lines if (label := label_of(line[2]))})
+  lines = list(filter(str.strip, reply.splitlines()))
+  numbered = [(int(line[1]), line[2]) for line in map(_NUMBERED.match, lines) if line]
+  found = sorted(
+    {
+      (number, label)
+      for number, text in numbered or enumerate(lines, 1)
+      for label in filter(None, map(label_of, _BETWEEN_PHRASES.split(text)))
+    }
+  )
   whole = [number for number, _ in found] == list(range(1, count + 1))
   return "".join(label for _, label in found) if whole else None
 
