@@ -36,6 +36,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.dafny_programs.update(form="slots", worded=False)
     config.dafny.supervised_share = 1.0
     config.supervised.update(steps=32, batch_size=1)
-    config.rollout.update(prompts_per_step=1, group_size=8, max_new_tokens=64, temperature=1.3)
+    config.rollout.update(prompts_per_step=1, group_size=8, max_new_tokens=64, temperature=1.2)
     config.rl.steps, config.verifier.cache = 2, "none"
   return config

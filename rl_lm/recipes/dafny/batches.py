@@ -7,6 +7,7 @@ fault that was printed. Dafny 2.3 also closes with "0 errors" when its solver ha
 import collections
 import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -15,10 +16,10 @@ from rl_lm.recipes.dafny.clauses import DECLARATIONS
 from rl_lm.recipes.dafny.command import Dafny, Output
 from rl_lm.recipes.dafny.tokens import texts, tokenize
 
-_FAULT = re.compile(
-  r"^(?:[^(\n]*/)?p(\d+)\.dfy\((\d+),-?\d+\): ((?:Error|Verification|Timed out|Out of).*)",
-  re.MULTILINE,
-)
+_PLACE = r"^(?:[^(\n]*/)?p(\d+)\.dfy\((\d+),-?\d+\): "
+_FAULT = re.compile(rf"{_PLACE}((?:Error|Verification|Timed out|Out of).*)", re.MULTILINE)
+# To Dafny, a loop or `forall` statement with no body is an assumption that is worth a warning.
+_UNPROVED = re.compile(rf"{_PLACE}(Warning.*has no body.*)", re.MULTILINE)
 _REFUSED = re.compile(r"^\d+ (parse|resolution/type) errors? detected", re.MULTILINE)
 _SUMMARY = re.compile(r"^Dafny program verifier finished with \d+ verified, (.*)", re.MULTILINE)
 # Debian's Z3 is newer than its Dafny, and complains harmlessly of one parameter.
@@ -29,6 +30,7 @@ _NOISE = re.compile(
 _OTHER_DECLARATIONS = (DECLARATIONS | {"colemma", "copredicate"}) - {"method"}
 _BUILT_IN_MEMBERS = {"Length", "Keys", "Values", "Items", "Floor"}  # They must not be renamed.
 _FAILED_PROOFS = 4  # The exit status.
+_SECONDS_PER_PROGRAM = 2
 
 
 class Report(NamedTuple):
@@ -74,20 +76,21 @@ class Checker:
           rest
         )
     elif _adds_up(output, faults):
-      return {number: Report(True, faults.get(number, ())) for number in sources}
+      unproved = _faults(output.text, _UNPROVED)
+      return {n: Report(True, (*faults.get(n, ()), *unproved.get(n, ()))) for n in sources}
     if len(items := list(sources.items())) > 1:
-      half = len(items) // 2
-      return self._check(dict(items[:half])) | self._check(dict(items[half:]))
+      # A crash is quick, but halving would wait out a hang again and again.
+      size = 1 if output.status is None else math.ceil(len(items) / 2)
+      parts = (self._check(dict(items[at : at + size])) for at in range(0, len(items), size))
+      return {number: report for part in parts for number, report in part.items()}
     if output.status is None:
-      return {items[0][0]: Report(True, [(0, "It passed the limit on time or on output.")])}
+      return {items[0][0]: Report(False, [(0, "It passed the limit on time or on output.")])}
     said = _NOISE.sub("", output.text).strip()[-400:]
     return {items[0][0]: Report(False, crash=f"Dafny ended with status {output.status}: {said}")}
 
   def _call(self, options: Sequence[str], sources: Mapping[int, str]) -> Output:
     files = {f"p{number}.dfy": _set_apart(source, number) for number, source in sources.items()}
-    # Enough for every proof of the longest program to time out, and for one of each other.
-    proofs = max(len(re.findall(r"method|function|predicate|lemma", s)) for s in sources.values())
-    seconds = self.seconds * (2 * proofs + len(sources) - 1)
+    seconds = 2 * self.seconds + _SECONDS_PER_PROGRAM * (len(sources) - 1)
     return self.dafny.call(options, files, seconds, self.megabytes)
 
 
@@ -108,9 +111,9 @@ def _set_apart(source: str, number: int) -> str:
   )
 
 
-def _faults(text: str) -> dict[int, list[tuple[int, str]]]:
+def _faults(text: str, pattern: re.Pattern[str] = _FAULT) -> dict[int, list[tuple[int, str]]]:
   faults = collections.defaultdict(list)
-  for number, line, message in _FAULT.findall(text):
+  for number, line, message in pattern.findall(text):
     faults[int(number)].append((int(line), message.strip()))
   return dict(faults)
 

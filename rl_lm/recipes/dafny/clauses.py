@@ -16,6 +16,7 @@ _NOT_IN_CLAUSES = DECLARATIONS | {
   *("assume", "expect", "assert", "calc", "free", "include", "while", "return", "modify", "print")
 }
 _LISTS = ("decreases", "modifies", "reads")
+_DEEPEST = 10  # Each level of a chain such as `a == (...) == b` doubles Dafny's work.
 
 
 class Cheat(ValueError):
@@ -73,6 +74,9 @@ def read_clauses(tokens: Sequence[Token]) -> tuple[Clause, ...]:
     raise Cheat(reason)
   if any(token.text in ('"', "'") or not token.text[0].isascii() for token in tokens):
     raise Unreadable("a stray character")
+  steps = ((word in ("(", "[", "{")) - (word in (")", "]", "}")) for word in texts(tokens))
+  if max(itertools.accumulate(steps), default=0) > _DEEPEST:
+    raise Unreadable("a clause that is nested too deeply")
   starts = [place for place in outermost(tokens) if opens_clause(tokens, place)]
   clauses = []
   for start, end in itertools.pairwise([*starts, len(tokens)]):

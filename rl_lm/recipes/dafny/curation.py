@@ -8,13 +8,13 @@ from ml_collections import ConfigDict
 
 from rl_lm import hosts
 from rl_lm.data.rows import OddRow
-from rl_lm.errors import UserError, choose
+from rl_lm.errors import RunError, UserError, choose
 from rl_lm.recipes.dafny.forms import FORMS
-from rl_lm.recipes.dafny.grading import Rung, grade_references
+from rl_lm.recipes.dafny.grading import Grade, Rung, grade_references
 from rl_lm.recipes.dafny.programs import Program, read_program
 from rl_lm.recipes.dafny.tokens import Unreadable
 from rl_lm.recipes.dafny.translation import Translator
-from rl_lm.recipes.dafny.verifier import verifier_of
+from rl_lm.recipes.dafny.verifier import Verifier, verifier_of
 from rl_lm.training.progress import progress_bar
 
 _COLUMNS = ("program", "ground_truth", "dafny", "code")
@@ -90,17 +90,11 @@ class DafnyPrograms:
         f"No row has Dafny in {' or '.join(self._columns)}, or Python in {self._python}. Set "
         f"dafny_programs.field or .python_field to one of: {', '.join(rows[0])}."
       )
-    version, faults, remaining = verifier.checker.dafny.version, {}, iter(programs.items())
-    reasons = {
-      None: f"a program on which Dafny {version} crashes",
-      Rung.REFUSED: "a precondition that nothing meets",
-      Rung.MALFORMED: f"a program that Dafny {version} cannot parse or type-check",
-      Rung.VALID: f"a program that Dafny {version} does not verify",
-    }
+    faults, remaining = {}, iter(programs.items())
     with progress_bar("verifying references", len(programs), transient=True) as bar:
       while part := dict(itertools.islice(remaining, _PART)):
         grades = zip(part, grade_references(verifier, list(part.values())), strict=True)
-        faults |= {source: reasons[g.rung] for source, g in grades if g.rung in reasons}
+        faults |= {source: _reason(g, verifier) for source, g in grades if g.rung != Rung.STRONG}
         bar.update(len(part))
     return self._translated, faults
 
@@ -117,6 +111,20 @@ class DafnyPrograms:
       return read_program(source)
     except Unreadable as fault:
       raise OddRow(str(fault)) from None
+
+
+def _reason(found: Grade, verifier: Verifier) -> str:
+  dafny = f"Dafny {verifier.checker.dafny.version}"
+  if found.rung is None:
+    raise RunError(f"{dafny} has stopped working. {found.why}")
+  if found.gave_up:
+    return f"a program on which {dafny} crashes, or passes a limit such as verifier.seconds"
+  return {
+    Rung.REFUSED: "a precondition that nothing meets",
+    Rung.MALFORMED: f"a program that {dafny} cannot parse or type-check",
+    Rung.VALID: f"a program that {dafny} does not verify",
+    Rung.VERIFIED: f"a contract that {dafny} cannot prove from itself",
+  }[found.rung]
 
 
 def _text(row: Mapping[str, Any], columns: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Places a response on the ladder, from a cheat to a specification as strong as the reference."""
 
 import enum
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from rl_lm.recipes.dafny.probes import Probed, probed
 from rl_lm.recipes.dafny.programs import Program, promises_anything
 from rl_lm.recipes.dafny.tokens import Unreadable
 from rl_lm.recipes.dafny.verifier import Verifier
+
+_UNDECIDED = re.compile(r"(Error: )?(Verification|Timed out|Out of)")
 
 
 class Rung(enum.IntEnum):
@@ -24,10 +27,14 @@ class Rung(enum.IntEnum):
 
 
 class Grade(NamedTuple):
-  """A `rung`, or None if Dafny crashed, and `why` it is no higher."""
+  """A `rung`, or None if Dafny does not work, and `why` it is no higher.
+
+  `gave_up` says that a limit or a crash decided it.
+  """
 
   rung: Rung | None
   why: str = ""
+  gave_up: bool = False
 
 
 def grade(verifier: Verifier, form: Form, responses: Sequence[tuple[Program, str]]) -> list[Grade]:
@@ -61,13 +68,17 @@ def _graded(program: Probed, report: Report) -> Grade:
   if report.crash:
     return Grade(None, report.crash)
   failed, lines = {line for line, _ in report.faults}, ["", *program.source.split("\n")]
+  undecided = {line for line, text in report.faults if not line or _UNDECIDED.match(text)}
+  if report.valid and program.vacuity - failed:
+    return Grade(Rung.REFUSED, "a precondition that nothing meets")
   own = failed - program.strength - program.vacuity
   if own or not report.valid:
     shown = (fault for fault in report.faults if fault[0] in (own or failed))
     why = "\n".join(f"{text}\n  {''.join(lines[line : line + 1]).strip()}" for line, text in shown)
-    return Grade(Rung.VALID if report.valid else Rung.MALFORMED, why)
-  if program.vacuity - failed:
-    return Grade(Rung.REFUSED, "a precondition that nothing meets")
-  if program.strength & failed:
-    return Grade(Rung.VERIFIED, "It assumes more than the reference, or promises less.")
-  return Grade(Rung.STRONG)
+    return Grade(Rung.VALID if report.valid else Rung.MALFORMED, why, bool(own & undecided))
+  if not program.strength & failed:  # Its precondition then holds wherever the reference's does.
+    return Grade(Rung.STRONG)
+  if program.vacuity & undecided:
+    return Grade(Rung.VALID, "Its precondition may be false.", gave_up=True)
+  why = "It assumes more than the reference, or promises less."
+  return Grade(Rung.VERIFIED, why, bool(program.strength & undecided))

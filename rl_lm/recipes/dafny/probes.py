@@ -63,8 +63,11 @@ def _strength(program: Program, method: Method) -> str:
 
 
 def _vacuity(program: Program, method: Method, specification: Specification) -> str:
-  span, claim = range(method.name + 1, method.end + 1), {method.body - 1: " ensures false"}
-  copy = one_line(tokenize(program.text(specification, Clause.enclosed, claim, span)))
+  # Last, since the terms of the other postconditions may be what shows the contradiction.
+  claimed = [*specification]
+  claimed[method.slot] = [*specification[method.slot], Clause("ensures", (Token("false"),))]
+  span = range(method.name + 1, method.end + 1)
+  copy = one_line(tokenize(program.text(claimed, Clause.enclosed, span=span)))
   return f"{_VACUITY} method {program.code[method.name].text}'vacuity{copy}"
 
 

@@ -19,10 +19,12 @@ from rl_lm.recipes.dafny.tokens import Token, Unreadable, closing, outermost, te
 Specification: TypeAlias = Sequence[Sequence[Clause]]
 
 _BEFORE_AN_OPERAND = KINDS | {"in", "if", "then", "else", "while", "multiset", "iset", "to"}
-_UNCHECKED = (
-  *(("assume",), ("expect",), ("include",), ("free",), ("decreases", "*"), ("@", "Verify")),
-  *(("@", "Axiom"), ("{", ":", "axiom"), ("{", ":", "only"), ("{", ":", "verify", "false")),
-)
+# Those that are known to switch no check off.
+_ATTRIBUTES = {
+  *("trigger", "induction", "opaque", "fuel", "nowarn", "tailrecursion", "autocontracts", "test"),
+  *("autotriggers", "nativeType", "vcs_split_on_every_assert", "isolate_assertions"),
+}
+_WITH_BODIES = ("method", "lemma", "function", "predicate", "constructor", "while", "for")
 
 
 class Method(NamedTuple):
@@ -75,9 +77,8 @@ def read_program(source: str) -> Program:
   tokens = tokenize(source)
   list(outermost(tokens))
   words = texts(tokens)
-  for phrase in _UNCHECKED:
-    if any(words[p : p + len(phrase)] == phrase for p, w in enumerate(words) if w == phrase[0]):
-      raise Unreadable("an assumption, an `include`, or a check that is switched off")
+  if _is_unchecked(words):
+    raise Unreadable("an assumption, an `include`, or an attribute that may switch a check off")
   code: list[Token] = []
   slots, names, specification, done = [], {}, [], 0
   for keyword, body in _slots(tokens):
@@ -103,13 +104,23 @@ def promises_anything(specification: Specification) -> bool:
   return any(c.kind == "ensures" and not c.is_tautology for slot in specification for c in slot)
 
 
+def _is_unchecked(words: tuple[str, ...]) -> bool:
+  for place, word in enumerate(words):
+    pair, rest = words[place : place + 2], words[place + 2 : place + 5]
+    if pair == ("{", ":") and rest[0] not in _ATTRIBUTES and rest != ("verify", "true", "}"):
+      return True
+    if word in ("assume", "expect", "include", "free") or pair == ("decreases", "*"):
+      return True
+    if word == "@" and words[place - 1] not in ("old", "fresh", "unchanged"):
+      return True
+  return False
+
+
 def _slots(tokens: Sequence[Token]) -> Iterator[tuple[int, int]]:
   """Yields the place of each method's or loop's keyword, and of the brace that opens its body."""
   method_end = read_to = 0
   for place, (text, _) in enumerate(tokens):
-    if place < read_to or (place and tokens[place - 1].text in ("function", "predicate", "by")):
-      continue
-    if text in ("method", "lemma", "while", "for"):
+    if place >= read_to and text in _WITH_BODIES and texts(tokens[place - 1 : place]) != ("by",):
       read_to = _body(tokens, place)
       if text == "method":
         method_end = closing(tokens, read_to)
@@ -120,14 +131,17 @@ def _slots(tokens: Sequence[Token]) -> Iterator[tuple[int, int]]:
 def _body(tokens: Sequence[Token], keyword: int) -> int:
   """A brace opens a set where an operand is due, and otherwise the body."""
   operand_due, matches = tokens[keyword].text == "while", 0
+  in_signature = tokens[keyword].text not in ("while", "for")
+  keyword += texts(tokens[keyword + 1 : keyword + 2]) == ("method",)  # As in `function method`.
   for place in outermost(tokens, keyword + 1):
     token, following = tokens[place], texts(tokens[place + 1 : place + 2])
     if token.text in DECLARATIONS or token.text == "}":
       break
+    in_signature &= token.text not in KINDS
     if token.text == "{":
       if following == (":",):  # An attribute.
         continue
-      if not matches if following == ("case",) else not operand_due:
+      if in_signature or (not matches if following == ("case",) else not operand_due):
         return place
       operand_due = False
     elif token.text == "*":  # Where an operand is due, it is one.
@@ -136,4 +150,4 @@ def _body(tokens: Sequence[Token], keyword: int) -> int:
       operand_due, matches = token.text in _BEFORE_AN_OPERAND, matches + (token.text == "match")
     elif token.text != "|":  # It opens a length where an operand is due, or else closes one.
       operand_due = not (token.text[0].isdigit() or token.text[0] in "([;\"'")
-  raise Unreadable("a method, lemma or loop that has no body")
+  raise Unreadable("a declaration or loop that has no body")

@@ -63,9 +63,10 @@ class SpecificationReward:
     if (rung := found.rung) is None:
       return Score(None, error=found.why)
     parts = {name: float(rung >= least) for name, least in _RATES.items()}
+    parts |= {"refused": float(rung == Rung.REFUSED), "gave_up": float(found.gave_up)}
     wrong = Outcome.WRONG if rung >= Rung.VALID else Outcome.MALFORMED
     outcome = Outcome.CORRECT if rung == Rung.STRONG else wrong
-    return Score(self._totals[rung], parts | {"refused": float(rung == Rung.REFUSED)}, outcome)
+    return Score(self._totals[rung], parts, outcome)
 
 
 def _task_of(example: Example) -> tuple[Form, Program]:

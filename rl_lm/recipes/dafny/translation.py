@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from rl_lm import hosts
 from rl_lm.config import options_of
-from rl_lm.errors import UserError
+from rl_lm.errors import RunError, UserError
 from rl_lm.recipes.dafny.forms import code_in
 from rl_lm.recipes.dafny.grading import Rung, grade_references
 from rl_lm.recipes.dafny.programs import Program, read_program
@@ -107,6 +107,8 @@ class Translator:
         programs[python] = read_program(draft)
       except Unreadable as fault:
         faults[python] = f"It has {fault}."
-    grades = zip(programs, grade_references(self._verifier, [*programs.values()]), strict=True)
-    failed = {python: g.why for python, g in grades if (g.rung or 0) < Rung.VERIFIED}
+    grades = [*zip(programs, grade_references(self._verifier, [*programs.values()]), strict=True)]
+    if broken := [g.why for _, g in grades if g.rung is None]:
+      raise RunError(f"Dafny has stopped working. {broken[0]}")
+    failed = {python: g.why for python, g in grades if g.rung != Rung.STRONG}
     return faults | {python: why[:_LONGEST_MESSAGES] for python, why in failed.items()}

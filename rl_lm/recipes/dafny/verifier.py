@@ -47,13 +47,17 @@ class Verifier:
     """Tries a right and a wrong proof, so that no reward rests on output that is misread."""
     if fault := sandbox.fault(proc=True):
       logging.warning("Dafny checks the model's text with no sandbox, as %s.", fault)
-    right, wrong = self.checker(_TRIALS)
-    if right != Report(True) or not (wrong.valid and wrong.faults):
+    if fault := self._trial_fault():
       dafny = self.checker.dafny
       raise UserError(
         f"Dafny {dafny.version} at {dafny.path} does not tell a right proof from a wrong one. It "
-        f"needs Z3, and enough verifier.megabytes.\n{right.crash or wrong.crash or (right, wrong)}"
+        f"needs Z3, and enough verifier.megabytes.\n{fault}"
       )
+
+  def _trial_fault(self) -> str:
+    right, wrong = self.checker(_TRIALS)
+    works = right == Report(True) and wrong.valid and wrong.faults
+    return "" if works else right.crash or wrong.crash or repr((right, wrong))
 
   def __call__(self, sources: Sequence[str]) -> list[Report]:
     with self._lock:
@@ -67,8 +71,8 @@ class Verifier:
 
   def key(self, *parts: object) -> str:
     """Names what depends on these, and on the verifier's version and limits."""
-    dafny, seconds = self.checker.dafny, self.checker.seconds
-    return fingerprint([dafny.version, dafny.verify_options(seconds), *parts])
+    checker = self.checker
+    return fingerprint([checker.dafny.version, checker.seconds, checker.megabytes, *parts])
 
   def _future(self, source: str) -> Future[Report]:
     if (key := self.key(source)) not in self._reports:
@@ -85,13 +89,17 @@ class Verifier:
     while batch := self._take():
       try:
         reports = self.checker([source for source, _ in batch])
+        is_broken = any(report.crash for report in reports) and bool(self._trial_fault())
       except Exception as error:  # Such as a full disk. Whoever waits must hear of it.
         reports = [Report(False, crash=f"{type(error).__name__}: {error}")] * len(batch)
+        is_broken = True
       for (source, future), report in zip(batch, reports, strict=True):
-        if report.crash:
-          self._reports.pop(self.key(source), None)
-        else:
+        if not report.crash:
           self.cache.put(self.key(source), [report.valid, report.faults])
+        elif is_broken:
+          self._reports.pop(self.key(source), None)
+        else:  # The program is to blame, and must not escape its grade.
+          report = Report(False, [(0, report.crash)])
         future.set_result(report)
 
   def _take(self) -> list[tuple[str, Future[Report]]]:

@@ -1,15 +1,19 @@
 """Limits, confinement and Dafny 4's command line, against shell scripts that stand in for it."""
 
+import json
 import os
+from pathlib import Path
 
 import pytest
 
 import rl_lm
-from rl_lm import sandbox
+from rl_lm import command_line, sandbox
 from rl_lm.config import changed
 from rl_lm.errors import UserError
-from rl_lm.recipes.dafny import command
+from rl_lm.recipes.dafny import command, grading
 from rl_lm.recipes.dafny.batches import Checker, Report
+from rl_lm.recipes.dafny.grading import Rung
+from rl_lm.recipes.dafny.probes import Probed
 from rl_lm.recipes.dafny.verifier import verifier_of
 
 CLOSING = "echo Dafny program verifier finished with"
@@ -49,7 +53,8 @@ def test_dafny_4s_messages_go_to_their_programs_and_one_crash_harms_no_other(sta
   verifier = verifier_of(changed(rl_lm.load_config("dafny:tiny"), {"verifier.seconds": 1}))
   assert verifier.checker.dafny == check.dafny and not check.dafny.is_legacy
   fine, wrong, garbled, crashes = verifier(["y := 1", "y := 2", "garbled", "crashes"])
-  assert fine == Report(True) and "status 134: Unhandled" in crashes.crash
+  assert fine == Report(True)
+  assert crashes == Report(False, [(0, "Dafny ended with status 134: Unhandled exception.")])
   assert wrong.valid and [line for line, _ in wrong.faults] == [1]
   assert garbled == Report(False, [(1, "Error: invalid UnaryExpression")])
 
@@ -70,11 +75,33 @@ def test_output_that_does_not_add_up_is_never_a_verdict(stand_in, script):
     verifier_of()
 
 
-def test_a_hang_or_a_flood_is_stopped_and_counts_as_unverified(stand_in, monkeypatch):
-  stopped = [Report(True, [(0, "It passed the limit on time or on output.")])]
-  assert stand_in("yes")([""]) == stopped
-  monkeypatch.setattr(command, "_START_SECONDS", 0.2)
-  assert stand_in(FOUR)(["hangs"]) == stopped
+def test_a_hang_or_a_flood_is_stopped_and_waited_for_twice_at_most(stand_in, monkeypatch):
+  stopped, waits = Report(False, [(0, "It passed the limit on time or on output.")]), []
+  assert stand_in("yes")([""]) == [stopped]
+
+  def awaited(process, seconds, real=command._awaited):
+    hangs = any("hangs" in Path(word).read_text() for word in process.args if word.endswith(".dfy"))
+    waits.extend([seconds] * hangs)
+    return real(process, 0.1 if hangs else seconds)
+
+  monkeypatch.setattr(command, "_awaited", awaited)
+  assert stand_in(FOUR)(["a", "b", "c", "hangs lemma lemma"]) == [*[Report(True)] * 3, stopped]
+  assert waits == [60 + 2 + 3 * 2, 60 + 2]
+
+
+@pytest.mark.parametrize(("strong", "rung"), [(True, Rung.STRONG), (False, Rung.VALID)])
+def test_a_vacuity_probe_that_times_out_vouches_for_nothing(strong, rung):
+  faults = [(3, "Verification of 'M' timed out"), *[(2, "Error: A precondition")] * (not strong)]
+  assert grading._graded(Probed("a\nb\nc", {2}, {3}), Report(True, faults)).rung == rung
+
+
+def test_a_saved_config_names_no_translator_unasked(tmp_path):
+  config = changed(rl_lm.load_config("dafny"), {"translator.factory": "theirs.py:Model"})
+  (tmp_path / "checkpoints").mkdir()
+  (tmp_path / "checkpoints/run.json").touch()
+  (tmp_path / "config.json").write_text(json.dumps(config.to_dict()))
+  with pytest.raises(UserError, match=r"sets translator\.factory"):
+    command_line.parse(["--mode=sample", f"--workdir={tmp_path}"], "")
 
 
 @pytest.mark.skipif(bool(sandbox.fault(proc=True)), reason="There is no sandbox.")

@@ -10,7 +10,7 @@ from rl_lm.recipes.dafny.tokens import Unreadable
 from rl_lm.tasks import generate
 
 COUNT = """// It counts. /* ensures n == 0
-function Twice(x: int): int requires x >= 0 { 2 * x }
+function method Twice(x: int): seq<int> requires x >= 0 { [x, x] }
 method Count(s: set<int>) returns (n: int) /* a /* nested */ ensures false */
   requires s != {} && |{1, 2}| <= |s|
   ensures n == |s|;
@@ -21,7 +21,7 @@ method Count(s: set<int>) returns (n: int) /* a /* nested */ ensures false */
     decreases |s| - n, n
   { n := n + 1; }
 }"""
-STRIPPED = """function Twice(x: int): int requires x >= 0 { 2 * x }
+STRIPPED = """function method Twice(x: int): seq<int> requires x >= 0 { [x, x] }
 method Count(s: set<int>) returns (n: int)%s
 {
   n := 0; var text := "} // while";
@@ -102,8 +102,10 @@ def test_changed_code_is_refused(old, new):
     read(read_program(COUNT), response.replace(old, new))
 
 
-@pytest.mark.parametrize("clause", ["n > 0) || (true", 'n == "', "n ≥ 0", "(n > 0]"])
-def test_a_clause_cannot_leave_its_parentheses(clause):
+@pytest.mark.parametrize(
+  "clause", ["n > 0) || (true", 'n == "', "n ≥ 0", "(n > 0]", "(" * 11 + ")" * 11]
+)
+def test_a_clause_cannot_leave_its_parentheses_or_nest_without_end(clause):
   with pytest.raises(Unreadable):
     FORMS["slots"].read(read_program(COUNT), f"1: ensures {clause}")
 
@@ -116,8 +118,8 @@ def test_the_verifier_gets_enclosed_clauses_and_a_probe_a_line():
     f"method M{signature}",
     *("  requires (a[0] == a[1])", "  modifies (a), (a)`f", "{ }"),
     f"/*strength*/ method M'strength{signature} ensures (y > 0) {{ y, z := M<T>(a); }}",
-    f"/*vacuity*/ method M'vacuity{signature} ensures false requires (a[0] == a[1]) "
-    "modifies (a), (a)`f { }",
+    f"/*vacuity*/ method M'vacuity{signature} requires (a[0] == a[1]) modifies (a), (a)`f "
+    "ensures (false) { }",
   ]
   assert (made.strength, made.vacuity) == ({5}, {6})
 
@@ -126,7 +128,10 @@ def test_the_verifier_gets_enclosed_clauses_and_a_probe_a_line():
   ("source", "reason"),
   [
     ("method M() ensures 1 > 2 { assume false; }", "an assumption"),
-    ("method {:verify false} M() ensures 1 > 2 { }", "switched off"),
+    ("method {:verify false} M() ensures 1 > 2 { }", "switch a check off"),
+    ("method {:verify (false)} M() ensures 1 > 2 { }", "switch a check off"),
+    ("method {:selective_checking} M() ensures 1 > 2 { }", "switch a check off"),
+    ("function F(): seq<int> ensures false method M() ensures F() == [] { }", "no body"),
     ("lemma L() ensures false method M() ensures 1 > 2 { L(); }", "no body"),
     ("method M(x: int) requires x > 0 ensures x == x { }", "no postcondition"),
     ("method M() ensures 1 > 0 { } }", "brackets"),

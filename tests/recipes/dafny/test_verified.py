@@ -35,6 +35,8 @@ LADDER = [
   (ABS, "requires x < x ensures y == 7", 0.0),
   (ABS, "ensures y == y", 0.0),
   (ABS, "", 0.0),
+  (ABS, "requires forall k: int :: [k] != [k] ensures [y] == [7]", 0.0),
+  (f"{ABS} method Use() {{ var y := Abs(1); }}", "requires x < x ensures y == 7", 0.0),
   (GAP, "requires n >= 0 && k >= 0 ensures out == k - n", 1.0),
   (CELL, "modifies this`v ensures v == old(v) + 1", 1.0),
   (CELL, "modifies this, a ensures v == old(v) + 1", 0.6),
@@ -86,19 +88,20 @@ def test_curation_translates_repairs_and_keeps_what_verifies(config, tmp_path, m
 
   judge = types.SimpleNamespace(generate=generate_replies)
   monkeypatch.setattr(translation, "make_judge", lambda **_: judge)
-  chains = generate("dafny_chains", "test", 1, levels=[5])
+  chains = generate("dafny_chains", "test", 1, levels=[3])
   rows = [
     *({"python": "def abs(x): ..."}, {"python": "def hopeless(): ..."}, {"ground_truth": wrong}),
     {"ground_truth": GAP.replace("k > n", "n < 0")},
     {"ground_truth": GAP.replace("out :=", "assume false; out :=")},
+    {"ground_truth": GAP.replace("out :=", "forall i: int ensures k - n > 0; out :=")},
     {"program": chains[0].answer},
   ]
   (path := tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-  config = changed(config, {"dafny_programs.rounds": 2})
+  config = changed(config, {"dafny_programs.rounds": 1})
   for _ in range(2):
     kept = datasets.read_source(config, str(path), "train", None)
-    assert [example.id for example in kept] == ["rows.jsonl:1", "rows.jsonl:6"]
-    assert len(asked) == 2 * 3 + 1 + 2  # Three requests each, and then the repairs.
+    assert [example.id for example in kept] == ["rows.jsonl:1", "rows.jsonl:7"]
+    assert len(asked) == 2 * (3 + 1)  # Three requests each, and then a repair.
   assert kept[0].answer == "1: ensures y >= 0 && (y == x || y == -x)"
   assert "ensures" not in kept[0].prompt
   for reason in ("no translation", "does not verify", "nothing meets", "an assumption"):
