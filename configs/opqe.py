@@ -4,12 +4,15 @@
     --config.data.train=collection:scifact@train --config.data.eval=collection:scifact@test
 
 With --mode=eval and no trained run, it measures prompted expansion and the bare queries.
+`opqe:paper` has the paper's model, its <think> and <answer> tags, and room for them.
 """
 
 from ml_collections import ConfigDict
 
 from rl_lm.config import load_config, shrink
 from rl_lm.judge_options import judge_section
+
+_TAGS = "Think between <think> and </think>, then give the result between <answer> and </answer>."
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -22,6 +25,11 @@ def get_config(variant: str = "") -> ConfigDict:
   config.eval.update(temperature=0.0, figures=("retrieval_figures",))
   config.writer = ConfigDict(judge_section())  # For eval.collector=outside_writer.
 
+  if variant == "paper":
+    config.model.name, config.reward.answer_format = "Qwen/Qwen2.5-3B-Instruct", "tags"
+    config.data.instruction += " " + _TAGS
+    config.retrieval.require_think, config.rollout.max_new_tokens = True, 512
+    return config
   config = shrink(config, variant)
   if variant:
     config.data.update(train="task:synonyms", eval="task:synonyms", instruction="=")

@@ -12,6 +12,8 @@ from rl_lm.config import load_config
 def get_config(variant: str = "") -> ConfigDict:
   config = load_config(f"opqe:{variant}" if variant else "opqe")
   config.retrieval.keep_query = False
-  if not variant:
-    config.data.instruction = "Rewrite this query for a search engine. Give only the new query."
+  config.data.instruction = config.data.instruction.replace(
+    load_config("opqe").data.instruction,
+    "Rewrite this query for a search engine. Do not answer it.",
+  )
   return config

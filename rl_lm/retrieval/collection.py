@@ -12,9 +12,10 @@ from rl_lm.data.splits import SPLITS, split_of
 from rl_lm.errors import UserError, suggest
 from rl_lm.retrieval.corpus import CORPUS_NAMES
 from rl_lm.retrieval.judgments import gains_of, is_cranfield, read_qrels
-from rl_lm.retrieval.records import Record, read_records
+from rl_lm.retrieval.records import Columns, Record, read_records
 
 PREFIX = "collection:"
+_COLUMNS = Columns(("_id", "query_id", "query-id", "qid", "id"), ("text", "query", "question"))
 _QUERY_NAMES = ("queries", "queries.*", "topics*", "*.qry")
 _QRELS_NAMES = ("qrels*", "*.qrels", "cranqrel*")
 _SPLIT_NAMES = {"train": "train", "dev": "validation", "validation": "validation", "test": "test"}
@@ -45,16 +46,24 @@ def read_collection(source: str) -> list[Row]:
     for name, grades in read_qrels(path).items():
       judged.setdefault(name, {}).update(gains_of(grades))
   usable = [name for name, query in queries.items() if query.text and judged.get(name)]
-  if not usable:
+  # Either file may be a part of the other, but not both.
+  if 2 * len(judged.keys() & queries) <= min(len(judged), len(queries)):
     raise UserError(
-      f"{source}: no query has a relevant document. The queries have ids such as "
+      f"{source}: the queries and the judgments do not match. The queries have ids such as "
       f"{list(queries)[:3]}, and the judgments {list(judged)[:3]}."
     )
-  if left_out := sorted(judged.keys() - usable):
-    logging.warning(
-      "%s: left out %d judged queries, such as %r, that have no text or no relevant document.",
-      *(source, len(left_out), left_out[0]),
-    )
+  for names, fault in (
+    (judged.keys() - queries, "are not among the queries"),
+    ((judged.keys() & queries) - set(usable), "have no text or no relevant document"),
+  ):
+    if names:
+      logging.warning(
+        "%s: left out %d judged queries, such as %r, that %s.",
+        source,
+        len(names),
+        min(names),
+        fault,
+      )
   return [
     Row(name, {"query": text, "query_id": name, "relevant": judged[name], "corpus": corpus})
     for name in usable
@@ -93,13 +102,15 @@ def _of_split(source: str, paths: list[str], split: str) -> tuple[list[str], str
       f"{source}: it has judgments for {' and '.join(f'@{name}' for name in sorted(own))}. Name "
       f"one of those, or split one file's queries with {_FILES}@{split or 'train'}."
     )
+  if len(own[split]) > 1:
+    logging.warning("%s joins %s. To read one, write %s.", source, ", ".join(own[split]), _FILES)
   return own[split], ""
 
 
 def _queries(paths: list[str], by_place: bool) -> dict[str, Record]:
   queries: dict[str, Record] = {}
   for path in paths:
-    if (records := read_records(path, ("text", "query", "question"))) is None:
+    if (records := read_records(path, _COLUMNS)) is None:
       raise UserError(f"{path}: cannot tell its format. docs/retrieval.md lists those of queries.")
     for place, query in enumerate(records, 1):
       name = str(place) if by_place else query.id

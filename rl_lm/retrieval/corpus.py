@@ -8,10 +8,13 @@ from typing import NamedTuple
 from rl_lm.data.files import find_files
 from rl_lm.data.streams import read_lines, read_text
 from rl_lm.errors import UserError
-from rl_lm.retrieval.records import Record, read_records
+from rl_lm.retrieval.records import Columns, Record, read_records
 from rl_lm.tasks import synonyms
 
-_TEXT_COLUMNS = ("text", "contents", "content", "body", "passage", "document", "abstract")
+_COLUMNS = Columns(
+  ids=("_id", "id", "doc_id", "docid", "docno", "document_id", "pid", "passage_id", "corpus-id"),
+  texts=("text", "contents", "content", "body", "passage", "document", "abstract"),
+)
 # What a collection's folder calls its documents: BEIR, MS MARCO, Cranfield and its kin, TREC.
 CORPUS_NAMES = ("corpus", "corpus.*", "collection.tsv*", "*.all", "*.all.*", "docs", "docs.*")
 
@@ -26,7 +29,8 @@ class Document(NamedTuple):
   @property
   def contents(self) -> str:
     """What is searched: the title and the text. A text that opens with its title is enough."""
-    return self.text if self.text.startswith(self.title) else f"{self.title} {self.text}".strip()
+    opens = self.text.startswith(self.title) and not self.text[len(self.title) :][:1].isalnum()
+    return self.text if opens else f"{self.title} {self.text}".strip()
 
 
 def read_corpus(source: str) -> list[Document]:
@@ -37,7 +41,7 @@ def read_corpus(source: str) -> list[Document]:
   documents: list[Document] = []
   places: dict[str, str] = {}
   for name, path in paths.items():
-    records = read_records(path, _TEXT_COLUMNS) or _plain(name, path, alone=len(paths) == 1)
+    records = read_records(path, _COLUMNS) or _plain(name, path, alone=len(paths) == 1)
     for number, record in enumerate(records, 1):
       key = record.id or (str(number) if len(paths) == 1 else f"{name}:{number}")
       if key in places:
@@ -56,7 +60,10 @@ def _files(source: str) -> dict[str, str]:
     return {name: file.path for name, file in find_files(source).items()}
   for pattern in CORPUS_NAMES:
     if usual := sorted(glob.glob(pattern, root_dir=folder)):
-      return _files(os.path.join(folder, usual[0]))
+      parts = {name: _files(os.path.join(folder, name)) for name in usual}
+      if len(parts) == 1:
+        return parts[usual[0]]
+      return {os.path.relpath(p, folder): p for part in parts.values() for p in part.values()}
   paths = {
     n: os.path.join(folder, n) for n in sorted(glob.glob("**", root_dir=folder, recursive=True))
   }
@@ -69,5 +76,9 @@ def _plain(name: str, path: str, alone: bool) -> Iterator[Record]:
     yield Record(path, name, "", "".join(read_text(path)).strip())
     return
   for number, line in enumerate(read_lines(path), 1):
+    if number == 1 and line.lstrip().startswith("<") and line.rstrip().endswith(">"):
+      raise UserError(
+        f"{path} is markup, but has no <DOC>. Convert it to JSONL, with _id and text."
+      )
     if line.strip():
       yield Record(f"{path}:{number}", str(number), "", line.strip())

@@ -9,12 +9,13 @@ from rl_lm.data import columns, files
 from rl_lm.data.streams import read_lines, read_text
 from rl_lm.errors import UserError
 
-ID_COLUMNS = ("_id", "id", "doc_id", "docid", "docno", "query_id", "qid")
+_LIKE_AN_ID = re.compile(r"(?i:^id$|^id[ _-]|[ _.-]id$)|[a-z]I[Dd]$")
 _SMART_START = re.compile(r"\.I\s+(\S+)")
 _SMART_FIELD = re.compile(r"\.([A-Z])")
-_TREC_START = re.compile(r"<(doc|top)>", re.IGNORECASE)
-_TAG = re.compile(r"<!--.*?-->|</?[a-zA-Z][^<>]*>", re.DOTALL)
+_TREC_START = re.compile(r"<(doc|top)(?:\s[^<>]*)?>", re.IGNORECASE)
+_TAG = re.compile(r"<!--.*?-->|<[/?!]?[a-zA-Z][^<>]*>", re.DOTALL)
 _DOCNO = re.compile(r"<docno>(.*?)</docno>", re.IGNORECASE | re.DOTALL)
+_ID_ATTRIBUTE = re.compile(r"""<doc\s[^<>]*?\bid=["']([^"']+)["'][^<>]*>""", re.IGNORECASE)
 _DOC_HEADER = re.compile(r"<(docid|dochdr|docoldno)>.*?</\1>", re.IGNORECASE | re.DOTALL)
 _TOPIC_LABEL = re.compile(r"\s*(?:Number|Topic|Description):")
 
@@ -28,30 +29,41 @@ class Record(NamedTuple):
   text: str
 
 
-def read_records(path: str, text_columns: Sequence[str]) -> Iterator[Record] | None:
+class Columns(NamedTuple):
+  """What a table may call its ids and its texts, in order of preference."""
+
+  ids: Sequence[str]
+  texts: Sequence[str]
+
+
+def read_records(path: str, names: Columns) -> Iterator[Record] | None:
   """Returns a file's records, or None if it is plain text."""
-  first = next((line.strip() for line in read_lines(path, warn=False) if line.strip()), "")
+  start = next(read_text(path, warn=False), "").lstrip()[:4096]
+  first = start.partition("\n")[0].strip()
   if _SMART_START.fullmatch(first):
     return _smart(path)
-  if found := _TREC_START.match(first):
+  if start.startswith("<") and (found := _TREC_START.search(start)):
     return _trec(path, found[1].lower())
   if (extension := files.extension(path)) == ".tsv" and first.count("\t") == 1:
-    names = set(first.split("\t"))
-    if not names & {*ID_COLUMNS, *text_columns}:
+    is_header = set(first.split("\t")) & {*names.ids, *names.texts}
+    if not is_header:
       return _id_and_text(path)
-  return _rows(path, text_columns) if extension in files.EXTENSIONS else None
+  return _rows(path, names) if extension in files.EXTENSIONS else None
 
 
-def _rows(path: str, text_columns: Sequence[str]) -> Iterator[Record]:
-  for row in files.read_file(path, lambda names: len({*names} & {*text_columns})):
+def _rows(path: str, names: Columns) -> Iterator[Record]:
+  for row in files.read_file(path, lambda found: len({*found} & {*names.texts})):
     where, fields = f"{path}:{row.place}", row.fields
-    if not any(name in fields for name in text_columns):
+    if not any(name in fields for name in names.texts):
       raise UserError(
         f"{where}: no column holds the text. Name one of {', '.join(map(str, fields))} as one of "
-        f"{', '.join(text_columns)}."
+        f"{', '.join(names.texts)}."
       )
-    texts = (_first(where, fields, names) for names in (ID_COLUMNS, ["title"], text_columns))
-    yield Record(where, *texts)
+    record = Record(where, *(_first(where, fields, n) for n in (names.ids, ["title"], names.texts)))
+    # Numbering the rows instead could match the judgments to the wrong documents.
+    if not record.id and (like := [n for n in fields if n in names.ids or _LIKE_AN_ID.search(n)]):
+      raise UserError(f"{where}: it has a column {like[0]!r}, but no id. Put the id in `_id`.")
+    yield record
 
 
 def _first(where: str, fields: dict[str, Any], names: Sequence[str]) -> str:
@@ -100,8 +112,9 @@ def _trec(path: str, tag: str) -> Iterator[Record]:
       raise UserError(f"{where} is not closed, or not opened.")
     if tag == "top":
       text = _topic_part(block, "title") or _topic_part(block, "desc")
-      yield Record(where, _topic_part(block, "num"), "", text)
-    elif found := _DOCNO.search(block):
+      # The early topics are numbered 051, and their judgments 51.
+      yield Record(where, re.sub(r"^0+(?=\d+$)", "", _topic_part(block, "num")), "", text)
+    elif found := _DOCNO.search(block) or _ID_ATTRIBUTE.search(block):
       yield Record(
         where, found[1].strip(), "", _plain(_DOC_HEADER.sub(" ", _DOCNO.sub(" ", block)))
       )

@@ -152,6 +152,8 @@ class Dense:
 
   def _embed(self, texts: list[str]) -> np.ndarray:
     starts = range(0, len(texts), _DOCUMENTS_AT_ONCE)
+    if len(starts) > 1:
+      logging.warning("Embedding %d texts, which may take long.", len(texts))
     parts = (self._embedder.on_this_host(texts[i : i + _DOCUMENTS_AT_ONCE]) for i in starts)
     return np.concatenate([part.astype(np.float32) for part in parts])
 

@@ -61,9 +61,14 @@ class PromptEncoder:
 
   def worded(self, prompt: str | Messages) -> str | Messages:
     """Returns the prompt with the config's wording, before any chat template."""
+    if isinstance(prompt, str) and not (self.chat and self.tokenizer.has_chat_template):
+      return _paragraphs(self.system_prompt, self.briefing, prompt, self.instruction)
+    messages = self.as_chat(prompt)
+    return messages if self.tokenizer.has_chat_template else as_plain_text(messages)
+
+  def as_chat(self, prompt: str | Messages) -> Messages:
+    """Likewise, but as messages even if this model has no chat template."""
     if isinstance(prompt, str):
-      if not (self.chat and self.tokenizer.has_chat_template):
-        return _paragraphs(self.system_prompt, self.briefing, prompt, self.instruction)
       prompt = [{"role": "user", "content": prompt}]
     messages = [dict(message) for message in prompt]
     if self.instruction and (asked := [m for m in messages if m["role"] == "user"]):
@@ -76,7 +81,7 @@ class PromptEncoder:
       messages[0]["content"] = _paragraphs(
         *(texts if messages[0]["role"] == "system" else texts[::-1])
       )
-    return messages if self.tokenizer.has_chat_template else as_plain_text(messages)
+    return messages
 
 
 @functools.lru_cache(maxsize=8)

@@ -15,6 +15,7 @@ from rl_lm.recipes.opqe.reward import retrieval_figures, staircase
 from rl_lm.retrieval.measures import Measure, evaluate
 from rl_lm.rewards.judges import Failure, Reply
 from rl_lm.rollout.collector import GroupCollector
+from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.scoring import score_groups
 from rl_lm.rollout.seeds import Stream
 from rl_lm.sampling import SamplingParams
@@ -92,7 +93,7 @@ def test_figures_count_a_malformed_response_as_0_and_give_the_bare_querys(reward
   ],
 )
 def test_formats(text, free, tagged, with_think):
-  found = read_free(text), read_tagged(text, False), read_tagged(text, True)
+  found = read_free(text, False), read_tagged(text, False), read_tagged(text, True)
   assert found == (free, tagged, with_think)
 
 
@@ -111,6 +112,42 @@ def test_the_staircase_pays_more_for_a_miss_than_for_a_bad_format(reward_with):
   scores = reward(responses("motor", "", "<think>", answers=["gin", "Oil-Change"]))
   assert totals(scores) == [6, -2.5, -4]
   assert [score.parts["hit@1"] for score in scores] == [0, 0, 0]
+
+
+def test_thinking_that_the_prompt_opened_must_end(reward_with):
+  episodes = responses("automobile oil", "pie</think>automobile oil")
+  assert totals(reward_with(require_think=True)(episodes)) == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["opqe", "query_rewriting"])
+def test_the_papers_variant_asks_for_its_tags(name):
+  config = load_config(f"{name}:paper")
+  assert config.data.instruction.startswith(load_config(name).data.instruction)
+  assert "<answer>" in config.data.instruction and config.reward.answer_format == "tags"
+
+
+@pytest.mark.parametrize(
+  "fields",
+  [
+    {"answers": '["gin", "oil"]'},
+    {"answer": "['gin', 'oil']"},
+    {"answer": "gin", "answers": ["oil"]},
+  ],
+)
+def test_every_alias_of_an_answer_counts(reward_with, fields):
+  assert totals(reward_with(measure="hit@5", report="hit@5")(responses("motor", **fields))) == [1]
+
+
+def test_a_prompts_wording_is_not_searched(reward_with, corpus):
+  episodes = group("", prompt="Oil this: pie", fields={"query": "pie", "relevant": [2]})
+  assert totals(reward_with()(episodes)) == [0]
+  keys = {"data.prompt_field": "Oil this: {topic}", "retrieval.corpus": str(corpus)}
+  with pytest.raises(UserError, match=r"retrieval\.query_field"):
+    resolve.reward_of(changed(load_config("opqe"), keys)).check_examples([responses("")[0].example])
+
+
+def no_vectors(texts):
+  return []
 
 
 def by_words(queries, k):
@@ -143,7 +180,8 @@ def test_each_row_is_searched_in_its_own_corpus(reward_with, corpus, tmp_path):
   ("options", "fields", "message"),
   [
     ({"measure": "ndcg"}, {}, "retrieval.measure: 'ndcg' is not a measure"),
-    ({"require_think": True}, {}, "needs reward.answer_format=tags"),
+    ({"query_field": "topic"}, {}, "no text in 'topic'"),
+    ({"retriever": f"{__name__}:no_vectors"}, {}, "retrieval.retriever must return a vector"),
     ({"ranker": "a:b", "retriever": "c"}, {}, "Set only one"),
     ({"corpus": ""}, {}, "Set retrieval.corpus"),
     ({}, {"relevant": []}, "rows:1 has nothing to find"),
@@ -176,8 +214,13 @@ class Writer:
 
 def test_another_model_may_write_and_its_failure_is_no_score(reward_with):
   config = changed(load_config("opqe"), {"writer.factory": f"{__name__}:Writer"})
-  inner = GroupCollector(None, SamplingParams(8), 3, reward_with(), stream=Stream.EVALUATION)
-  run = types.SimpleNamespace(seed=0, score=lambda reward, groups, _: score_groups(reward, groups))
+  with pytest.raises(UserError, match="outside_writer"):
+    resolve.reward_of(config)
+  encode = PromptEncoder(None, instruction=config.data.instruction)
+  inner = GroupCollector(encode, SamplingParams(8), 3, reward_with(), stream=Stream.EVALUATION)
+  run = types.SimpleNamespace(
+    seed=0, step=0, score=lambda reward, groups, _: score_groups(reward, groups)
+  )
   [episodes] = outside_writer(inner, config=config)([responses("")[0].example], run)
   assert [e.score.total for e in episodes] == pytest.approx([1, None, SECOND])
   assert "no answer" in episodes[1].score.error

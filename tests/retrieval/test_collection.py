@@ -17,7 +17,7 @@ BEIR = {
   "qrels/dev.tsv": f"{HEADER}q0\ta b\t2\nq0\tc\t0\nq1\tc\t0\n",
 }
 TOPICS = """<top>
-<num> Number: 301
+<num> Number: 051
 <title> organized
 crime
 <desc> Description: who
@@ -50,7 +50,7 @@ def test_one_file_of_judgments_is_split_by_query(tmp_path):
 
 
 def test_trec_topics(tmp_path):
-  files = {"docs/ft": TREC, "topics.301-302": TOPICS, "qrels.txt": "301 0 FT-1 1\n302 0 FT-1 2\n"}
+  files = {"docs/ft": TREC, "topics.301-302": TOPICS, "qrels.txt": "51 0 FT-1 1\n302 0 FT-1 2\n"}
   assert judged(f"collection:{write(tmp_path, files)}") == [
     ("organized crime", {"FT-1": 1}),
     ("polio", {"FT-1": 2}),

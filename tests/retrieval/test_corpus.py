@@ -32,6 +32,8 @@ def write(folder, files):
     ({"cran.all.1400": SMART, "cran.qry": ""}, [("1", "wings . they lift", "wings ."), ("2", "")]),
     ({"docs/ft": TREC, "topics": ""}, [("FT-1", "R&D If a < b, stop.")]),
     ({"collection.tsv": '5\t"a\n6\tb\n'}, [("5", '"a'), ("6", "b")]),
+    ({"corpus.0.csv": "pid,text\n0,x", "corpus.1.csv": "pid,text\n1,y"}, [("0", "x"), ("1", "y")]),
+    ({"docs.xml": '<?xml version="1.0"?>\n<all><doc id="a">x</doc></all>'}, [("a", "x")]),
     ({"a.tsv": "id\tbody\nx\ty\n"}, [("x", "y")]),
     ({"a.csv": "text\nx\n", "b.csv": "text\ny\n"}, [("a.csv:1", "x"), ("b.csv:1", "y")]),
     ({"a.txt": "x\ny\n", "sub/b.md": "z", ".hidden": "h"}, [("a.txt", "x\ny"), ("sub/b.md", "z")]),
@@ -45,6 +47,7 @@ def test_layouts(tmp_path, files, documents):
 def test_a_title_is_searched_once():
   assert Document("1", "lift", "wings").contents == "wings lift"
   assert Document("1", "wings lift", "wings").contents == "wings lift"
+  assert Document("1", "wingspan", "wings").contents == "wings wingspan"
 
 
 @pytest.mark.parametrize(
@@ -57,6 +60,8 @@ def test_a_title_is_searched_once():
     ({"a": "<DOC>" + TREC}, "not closed"),
     ({"a": "<DOC>x</DOC>"}, "no <DOCNO>"),
     ({"a.tsv": "1\tx\n2 y"}, "a.tsv:2: expected an id"),
+    ({"a.csv": "paper_id,text\n0,x"}, "a column 'paper_id', but no id"),
+    ({"a.xml": "<all>\n<page>x</page>\n</all>"}, "is markup"),
     ({}, "no document"),
   ],
 )

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm import hosts
@@ -10,21 +11,25 @@ from rl_lm.config import options_of
 from rl_lm.errors import UserError
 from rl_lm.rewards.judges import Failure, Reply, make_judge
 from rl_lm.rollout.collector import GroupCollector
+from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seams import Collector, Handle
-from rl_lm.types import Episode, Example, Group, Messages, Score
+from rl_lm.types import Episode, Example, Group, Score
 
 
 def outside_writer(collect: Collector, *, config: ConfigDict) -> Collector:
   """An evaluation's collector, in which the model of the section `writer` gives the responses."""
-  if not isinstance(collect, GroupCollector):
+  if not (isinstance(collect, GroupCollector) and isinstance(collect.encode, PromptEncoder)):
     raise UserError("outside_writer must come first in eval.collector.")
   writer = make_judge(section="writer", **options_of(config, "writer"))
-  sampling, size, reward = collect.sampling, collect.group_size, collect.reward
+  encode, sampling = collect.encode, collect.sampling
+  size, reward = collect.group_size, collect.reward
 
   def collect_outside(examples: Sequence[Example], run: Handle) -> list[Group]:
+    if run.step:
+      logging.warning("This evaluates the writer, and not the trained policy. See eval.collector.")
     replies = hosts.on_first(
       lambda: writer.generate(
-        [_chat(example, config) for example in examples for _ in range(size)],
+        [encode.as_chat(example.prompt) for example in examples for _ in range(size)],
         max_new_tokens=sampling.max_new_tokens,
         temperature=sampling.temperature,
         seeds=[(run.seed, place) for place in range(len(examples) * size)],
@@ -44,17 +49,6 @@ def outside_writer(collect: Collector, *, config: ConfigDict) -> Collector:
     return [episodes[start : start + size] for start in range(0, len(episodes), size)]
 
   return collect_outside
-
-
-def _chat(example: Example, config: ConfigDict) -> Messages:
-  """The policy's wording, but always as a chat, whatever template the policy has."""
-  prompt, data = example.prompt, config.data
-  chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*map(dict, prompt)]
-  if data.instruction:
-    chat[-1]["content"] += f"\n\n{data.instruction}"
-  if data.system_prompt and chat[0]["role"] != "system":
-    chat.insert(0, {"role": "system", "content": data.system_prompt})
-  return chat
 
 
 def _episode(example: Example, reply: Reply | Failure) -> Episode:

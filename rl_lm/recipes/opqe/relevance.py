@@ -1,14 +1,21 @@
 """What a row asks for, and what counts as finding it: judged documents, or an answer's words."""
 
+import ast
+import contextlib
 import dataclasses
 import functools
+import json
 import re
 import unicodedata
+from collections.abc import Sequence
+from typing import Any
 
-from rl_lm.data.columns import is_scalar
+from rl_lm.data.columns import get, is_scalar
 from rl_lm.errors import UserError
 from rl_lm.retrieval.judgments import gains_of
 from rl_lm.types import Example
+
+_QUERY_COLUMNS = ("query", "question")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,18 +27,22 @@ class Need:
   answers: tuple[str, ...]
 
   @classmethod
-  def of(cls, example: Example) -> "Need":
-    """The query is the prompt, or a chat's last message from the user."""
-    query, fields = example.prompt, example.fields
-    if not isinstance(query, str):
+  def of(cls, example: Example, query_field: str = "") -> "Need":
+    """Reads a row. Its prompt may hold other wording, so a column with the query comes first."""
+    fields, names = example.fields, [query_field] if query_field else _QUERY_COLUMNS
+    query: Any = next((x for name in names if is_scalar(x := get(dict(fields), name))), None)
+    if query is None and query_field:
+      raise UserError(f"{example.id} has no text in {query_field!r}, the retrieval.query_field.")
+    query = example.prompt if query is None else query
+    if isinstance(query, list | tuple):
       query = next((m["content"] for m in reversed(query) if m["role"] == "user"), "")
     try:
       gains = gains_of(fields.get("relevant"))
     except UserError as error:
       raise UserError(f"{example.id}: {error}") from None
-    given = example.answer or fields.get("answers") or fields.get("answer")
-    listed = given if isinstance(given, list | tuple) else [given]
-    answers = tuple(words for x in listed if is_scalar(x) and (words := _words(str(x))).strip())
+    given = (example.answer, fields.get("answer"), fields.get("answers"))
+    words = (_words(str(x)) for cell in given for x in _listed(cell) if is_scalar(x))
+    answers = tuple(dict.fromkeys(filter(str.strip, words)))
     if not (gains or answers):
       raise UserError(
         f"{example.id} has nothing to find. Give it the ids of documents in a column `relevant`, "
@@ -43,6 +54,15 @@ class Need:
   def is_answered_by(self, text: str) -> bool:
     """Whether it has the words of an answer in a row, whatever their case and punctuation."""
     return any(answer in _words(text) for answer in self.answers)
+
+
+def _listed(cell: Any) -> Sequence[Any]:
+  """A table holds a list as text, written by JSON or by Python."""
+  if isinstance(cell, str) and cell.lstrip().startswith("["):
+    for parse in (json.loads, ast.literal_eval):
+      with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return list(parse(cell.strip()))
+  return cell if isinstance(cell, list | tuple) else [cell]
 
 
 @functools.lru_cache(2**16)

@@ -12,10 +12,10 @@ def read_tagged(text: str, require_think: bool) -> str | None:
   return found[1].strip() if found else None
 
 
-def read_free(text: str) -> str | None:
+def read_free(text: str, require_think: bool) -> str | None:
   """Takes what follows any thinking, or the last `<answer>` block in that, closed or not."""
-  text = text.rpartition("</think>")[2]  # A chat template may have opened the block.
-  if "<think>" in text:
+  _, closed, text = text.rpartition("</think>")  # A chat template may have opened the block.
+  if "<think>" in text or (require_think and not closed):
     return None
   return text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
 

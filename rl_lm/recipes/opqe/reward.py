@@ -3,12 +3,14 @@
 import functools
 import hashlib
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from absl import logging
 from ml_collections import ConfigDict
 
+from rl_lm.config import options_of
+from rl_lm.data.columns import PLACEHOLDER
 from rl_lm.errors import UserError, choose
 from rl_lm.recipes.opqe import responses
 from rl_lm.recipes.opqe.relevance import Need
@@ -42,6 +44,7 @@ class RetrievalReward:
     measure: str = "ndcg@10",
     report: str = "ndcg@10, recall@100",
     require_think: bool = False,
+    query_field: str = "",
     corpus: str = "",
     skip_own_id: bool = False,
     ranker: str = "",
@@ -55,13 +58,13 @@ class RetrievalReward:
     cache: str = "",
   ) -> None:
     library("pytrec_eval")
-    formats: dict[str, Callable[[str], str | None]] = {
-      "free": responses.read_free,
-      "tags": functools.partial(responses.read_tagged, require_think=require_think),
-    }
-    self._read = choose("reward.answer_format", config.reward.answer_format, formats)
-    if require_think and config.reward.answer_format != "tags":
-      raise UserError("retrieval.require_think needs reward.answer_format=tags.")
+    formats = {"free": responses.read_free, "tags": responses.read_tagged}
+    read = choose("reward.answer_format", config.reward.answer_format, formats)
+    self._read = functools.partial(read, require_think=require_think)
+    self._config, self._query_field = config, query_field
+    has_writer = any(map(options_of(config, "writer").get, ("model", "factory")))
+    if has_writer and "outside_writer" not in config.eval.collector:
+      raise UserError("Only eval.collector=outside_writer asks the writer that is named. Set it.")
     if ranker and retriever != "bm25":
       raise UserError("retrieval.ranker takes the place of retrieval.retriever. Set only one.")
     self._trained = None if measure == STAIRCASE else Measure.named("retrieval.measure", measure)
@@ -84,6 +87,7 @@ class RetrievalReward:
       cache=cache,
     )
     self._corpora: dict[str, dict[str, Document]] = {}
+    self._bases: dict[str, dict[str, float]] = {}
     self._retrievers: dict[str, Retriever] = {}
 
   def __call__(self, episodes: Group) -> list[Score]:
@@ -96,21 +100,32 @@ class RetrievalReward:
     return [scores[place] for place in range(len(episodes))]
 
   def check_examples(self, examples: Sequence[Example]) -> None:
-    """Reads the corpora, and refuses rows that no search could satisfy."""
-    judged, missing = 0, []
+    """Reads and indexes the corpora, and refuses rows that no search could satisfy."""
+    judged, missing, own = 0, [], []
     for example in examples:
       need = self._need(example)
       if need.answers or not self._ranker:
         documents = self._documents(example)
         judged += len(need.gains)
         missing += [(name, example.id) for name in need.gains if name not in documents]
-      if not self._ranker:
-        self._retriever(example)
+        if (same := documents.get(_own_id(example))) and same.text == need.query:
+          own.append(example.id)
+    if own and not self._skip_own_id:
+      logging.warning(
+        "%d queries, such as %s, are also documents, and will find themselves. BEIR leaves those "
+        "hits out, as retrieval.skip_own_id=true does.",
+        *(len(own), own[0]),
+      )
     if missing:
       fault = "The corpus lacks %d of %d relevant documents, such as %r of %s."
       if len(missing) == judged:
         raise UserError(f"{fault % (judged, judged, *missing[0])} Is it the right corpus?")
       logging.warning(f"{fault} They count as not found.", len(missing), judged, *missing[0])
+    if examples:
+      self._check_wording(examples[0])
+    if not self._ranker:  # Later, a failure would only cost a sample, and the next would try again.
+      for example in {self._source(example): example for example in examples}.values():
+        self._base(example, self._need(example))
 
   def resume_inputs(self) -> dict[str, str]:
     """Sums up the corpora that have been read, so that a resume can tell that one changed."""
@@ -122,6 +137,28 @@ class RetrievalReward:
       inputs[f"the corpus {source}"] = f"{len(documents)} documents, {digest.hexdigest()[:12]}"
     return inputs
 
+  def _check_wording(self, example: Example) -> None:
+    config, data = self._config, self._config.data
+    is_template = PLACEHOLDER.search(data.prompt_field) and not self._query_field
+    if is_template and self._need(example).query == example.prompt:
+      raise UserError(
+        "The whole template in data.prompt_field would be searched. Name the query's own column in "
+        "retrieval.query_field."
+      )
+    asked = "<answer>" in f"{data.system_prompt}{data.instruction}{example.prompt}"
+    if config.reward.answer_format == "tags" and not (asked or config.supervised.steps):
+      logging.warning(
+        "A response without <answer> tags is malformed, but no prompt asks for them. Set "
+        "data.instruction, or start from --config=opqe:paper."
+      )
+
+  def _base(self, example: Example, need: Need) -> dict[str, float]:
+    """Returns the bare query's measures. It is searched alone, so that a resume rounds alike."""
+    if (key := repr((need, example.fields.get("corpus"), _own_id(example)))) not in self._bases:
+      _, values = self._result(example, need, self._rank(example, [need.query])[0])
+      self._bases[key] = {f"base_{m}": values[m] for m in self._reported}
+    return self._bases[key]
+
   def _scores(self, example: Example, texts: Sequence[str | None]) -> list[Score]:
     need = self._need(example)
     sent = {
@@ -129,11 +166,10 @@ class RetrievalReward:
       for text in texts
       if text is not None
     }
-    queries = list(dict.fromkeys([need.query, *sent.values()]))
-    rankings = self._rank(example, queries)
+    queries = list(dict.fromkeys(sent.values()))
+    rankings = self._rank(example, queries) if queries else []
     results = {q: self._result(example, need, r) for q, r in zip(queries, rankings, strict=True)}
-    base = {f"base_{m}": results[need.query][1][m] for m in self._reported}
-    scores = []
+    base, scores = self._base(example, need), []
     for text in texts:
       if text is None:
         parts = {str(m): 0.0 for m in self._reported} | base
@@ -162,11 +198,11 @@ class RetrievalReward:
       found = _checked(self._ranker(queries, depth), len(queries))
     else:
       found = [[h.document.id for h in hits] for hits in self._retriever(example)(queries, depth)]
-    own = str(example.fields.get("query_id")) if self._skip_own_id else None
+    own = _own_id(example) if self._skip_own_id else None
     return [[name for name in dict.fromkeys(ranking) if name != own] for ranking in found]
 
   def _need(self, example: Example) -> Need:
-    need = Need.of(example)
+    need = Need.of(example, self._query_field)
     if need.answers and any(measure.kind != "hit" for measure in self._measures):
       raise UserError(
         f"{example.id} has answers but no `relevant` documents, which nDCG, recall and "
@@ -188,6 +224,10 @@ class RetrievalReward:
     if (source := self._source(example)) not in self._retrievers:
       self._retrievers[source] = self._make(list(self._documents(example).values()))
     return self._retrievers[source]
+
+
+def _own_id(example: Example) -> str:
+  return str(example.fields.get("query_id"))
 
 
 def _checked(rankings: Any, count: int) -> list[list[str]]:
