@@ -23,6 +23,7 @@ def get_config(variant: str = "") -> ConfigDict:
   config.dialogue = ConfigDict(dataclasses.asdict(Dialogue()))
   for section in MODELS:
     config[section] = ConfigDict(judge_section())
+  # Unless named, the valuer and teacher are model.name, and an encoder checks the facts.
   config.patient.model = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
   config.promed = ConfigDict(dict(cases=256, iterations=32, width=4, exploration=2.2, bonus=2.0))
@@ -34,7 +35,8 @@ def get_config(variant: str = "") -> ConfigDict:
   config.consultation = ConfigDict(dict(reply_tokens=64))
   config.weigh_facts = ConfigDict(dict(temperature=2.0, uniform=False, exact_facts=10))
   config.reward.name, config.advantage.name = "information_gain", "token_baseline"
-  config.information_gain = ConfigDict(dict(alpha=2.0, beta=1.0, gamma=3.0, summary_tokens=256))
+  config.information_gain = ConfigDict(dict(alpha=2.0, beta=1.0, gamma=3.0, to_go=False))
+  config.information_gain.update(summary_tokens=256, similarity=0.6)
   config.objective.update(clip_low=0.1, clip_high=0.1, reduction="sequence_mean")
   config.objective.update(kl_coefficient=0.04, kl_estimator="k3")
   config.optimizer.learning_rate = 5e-6

@@ -16,10 +16,11 @@ from rl_lm.config import changed
 from rl_lm.data.rows import OddRow
 from rl_lm.errors import UserError
 from rl_lm.recipes.promed import scripted
-from rl_lm.recipes.promed.cases import PatientCases
+from rl_lm.recipes.promed.cases import Case, PatientCases
 from rl_lm.recipes.promed.checking import SimilarityCheck
 from rl_lm.recipes.promed.demonstrations import with_searched_dialogues
 from rl_lm.recipes.promed.dialogue import Dialogue
+from rl_lm.recipes.promed.knowledge import FactTracker
 from rl_lm.recipes.promed.patient import Consultation
 from rl_lm.recipes.promed.reward import InformationGain, token_baseline
 from rl_lm.recipes.promed.search import Search, SearchOptions
@@ -163,11 +164,23 @@ def test_the_checker_finds_what_an_opening_sentence_tells():
   assert episode.score.parts["coverage"] == pytest.approx(0.7)
 
 
-def test_an_encoder_finds_a_fact_in_any_one_sentence():
-  vectors = {"Hi.": [0, 0, 1], "It aches.": [3, 4, 0], "pain": [2, 0, 0], "cough": [0, 1, 0]}
-  check = SimilarityCheck(lambda texts: np.array([vectors[text] for text in texts]), 0.7)
-  said = ("Hi. It aches.",)
-  assert check([(said, "pain"), (said, "cough"), (("Hi.",), "cough")]) == [False, True, False]
+def test_with_an_encoder_a_sentence_tells_its_nearest_fact_and_not_knowing_tells_none():
+  vectors = {"pain": [2, 0, 0], "ache": [4, 3, 0], "cough": [0, 0, 1], "Hi.": [0, -1, 0]}
+  vectors |= {"It aches.": [3, 3, 0], "It hurts.": [1, 0, 0]}
+  check = SimilarityCheck("", 0.6)
+  check.encoder = lambda texts: np.array([vectors[text] for text in texts])
+  tracker, facts = FactTracker(check, Dialogue()), ("pain", "ache", "cough")
+  opened, blank = tracker.at_start([Case(facts, "", {}, told, 0) for told in ("It hurts.", "")])
+  reply = {"content": "Hi. It aches. I Don\u2019t know if he coughs."}
+  assert (opened.known, blank.known) == ({0, 1}, set())
+  assert [state.known for state in tracker.after([blank] * 2, [reply] * 2)] == [{1}, {1}]
+
+
+def test_with_to_go_a_question_also_earns_what_follows_it():
+  episode = consult(["?b", "?z", "c", "!C"], case([0.05, 0.1, 0.3, 0.4, 0.15]))
+  assert turn_rewards(scored([episode], to_go=True)[0]) == pytest.approx([6.1, 5.2, 4.2, 4])
+  with pytest.raises(UserError, match="once for each of its tokens"):
+    InformationGain(config=configured(advantage={"name": "gae"}))
 
 
 def test_without_weights_the_reward_is_the_outcome_and_has_no_token_advantage():
@@ -191,6 +204,7 @@ def test_a_failed_model_costs_the_episode_its_reward(model, method, cause, monke
 
   monkeypatch.setattr(getattr(scripted, model), method, down)
   example = case([0.2] * 5)
+  example.fields.update(opening="", shown=0)
   group = scored([consult(turns, example) for turns in (["?b", "!C"], ["!C"], ["!A"])])
   assert group[0].score.total is None and cause in group[0].score.error
   ((failed, right, wrong),) = token_baseline([group])
@@ -214,6 +228,7 @@ def test_turns_are_read_by_their_first_marker():
   read = Dialogue().read
   assert read(" Question: is the answer: B?") == (False, 1, "is the answer: B?")
   assert read("I see. ANSWER: (b)").choice == "B" and read("B").choice is None
+  assert read("question: Any fever? Or chills?\nYes.").question == "Any fever?"
   assert "at most 10 questions" in Dialogue().briefed(11)
   with pytest.raises(UserError, match="neither"):
     Dialogue.of(configured(dialogue={"question": "!!"}))
@@ -255,12 +270,13 @@ def test_weights_come_from_the_valuer_once_or_from_the_row(tmp_path, monkeypatch
   expected = pytest.approx(np.array([1, 1, 2, 2, 1]) / 7)
   assert weights(case(), temperature=1.0) == expected
   assert weights(case(), temperature=1.0, exact_facts=4) == expected
-  monkeypatch.setattr(scripted.Valuer, "probabilities", lambda *_: [Failure("down")])
+  monkeypatch.setattr(scripted.Valuer, "probabilities", lambda s, p, v: [Failure("down")] * len(p))
   assert weights(case(), temperature=0.5) == pytest.approx(np.array([1, 1, 4, 4, 1]) / 11)
   assert weights(case(question="#2"), uniform=True) == pytest.approx([0.2] * 5)
   assert weights(case(shapley=[2 * math.log(6), 0, 0, 0, 0])) == pytest.approx([0.6, *[0.1] * 4])
-  with pytest.raises(UserError, match="The valuer failed on a:1: down"):
-    weights(case(question="#2"))
+  assert weights(case(question="#2")) == pytest.approx([0.2] * 5)
+  with pytest.raises(UserError, match="The valuer failed on the first 1 cases: down"):
+    WeighFacts(None, config=configured()).check_examples([case()])
   with pytest.raises(UserError, match="for each of 5 facts"):
     weights(case(shapley=[1.0]))
 
@@ -292,7 +308,7 @@ def test_a_teachers_turns_are_put_in_form_and_the_shorter_of_equal_paths_is_kept
   script = iter(["I ask ?b\nb+", "?b", "C", "?b", "I ramble", "And on", "Well", "?c", "!A"])
   monkeypatch.setattr(scripted.Teacher, "generate", lambda *_, **__: [Reply(next(script))])
   monkeypatch.setattr(scripted.Teacher, "probabilities", lambda *_: [np.array([0, 0, 1, 0])])
-  config, options = configured(), SearchOptions(iterations=3)
+  config, options = configured(rollout={"max_new_tokens": 200}), SearchOptions(iterations=3)
   search = Search(config, PromptEncoder(chat_tokenizer()), Consultation(config=config), options)
   (record,) = search([case([0.05, 0.1, 0.3, 0.4, 0.15])], [0])
   assert [message["content"] for message in record["messages"]] == ["? b", "b-", "! C"]
@@ -337,7 +353,7 @@ def test_the_search_finds_the_deciding_questions_and_is_not_repeated(tmp_path, m
         )
   assert json.loads((tmp_path / "search/summary.json").read_text())["questions"] == 2
 
-  monkeypatch.setattr(scripted.Teacher, "generate", lambda s, p, **_: [Failure("down")] * len(p))
+  monkeypatch.setattr(scripted.Patient, "generate", lambda s, p, **_: [Failure("down")] * len(p))
   assert with_searched_dialogues(job, options).demonstrations == searched.demonstrations
-  with pytest.raises(UserError, match="The teacher failed: down"):
+  with pytest.raises(UserError, match="The patient failed: down"):
     with_searched_dialogues(dataclasses.replace(job, config=changed(config, {"seed": 1})), options)

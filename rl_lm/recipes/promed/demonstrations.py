@@ -10,22 +10,23 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from absl import logging
 
 from rl_lm import hosts
 from rl_lm.checkpoints import files
 from rl_lm.config import flatten, options_of
 from rl_lm.errors import UserError
 from rl_lm.recipes.promed.models import check_ready, identity
-from rl_lm.recipes.promed.search import Record, Search, SearchOptions
+from rl_lm.recipes.promed.search import Record, Search, SearchOptions, replayed
 from rl_lm.recipes.promed.weights import WeighFacts
 from rl_lm.rewards.judges.cache import fingerprint
-from rl_lm.rollout.conversation import Budget, demonstration
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
 from rl_lm.training.progress import progress_bar
-from rl_lm.types import Episode, Example, Messages
+from rl_lm.types import Episode, Example
 
 _PART_SIZE = 32
+_MOST_FAILED = 0.1
 _MODELS = ("teacher", "patient", "fact_checker", "valuer")
 # The config keys that shape the dialogues, beside those that shape any warm start.
 KEYS = (
@@ -36,22 +37,8 @@ KEYS = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Replay:
-  """An environment that gives the replies of a finished dialogue again."""
-
-  messages: Messages
-
-  def turns_of(self, text: str) -> list[str]:
-    return [message["content"] for message in self.messages[::2]]
-
-  def __call__(self, example: Example, turns: Sequence[str]) -> Messages:
-    return [self.messages[2 * len(turns) - 1]]
-
-
 def with_searched_dialogues(job: Job, options: SearchOptions) -> Job:
   """Returns the job whose demonstrations are each case's best dialogue with the right answer."""
-  budget = Budget(max_observation_tokens=job.config.rollout.max_observation_tokens)
   order = np.random.default_rng((job.run.seed, Stream.DIALOGUES)).permutation(
     len(job.demonstrations)
   )
@@ -59,15 +46,14 @@ def with_searched_dialogues(job: Job, options: SearchOptions) -> Job:
   records = list(_records(job, drawn, options))
 
   def demonstrate(example: Example) -> Episode:
-    return demonstration(example, job.encode, _Replay(example.fields["messages"]), budget)
+    return replayed(example, example.fields["messages"], job.encode, job.config)
 
-  solved = [
+  kept = [
     dataclasses.replace(example, fields=record)
     for example, record in zip(drawn, records, strict=True)
     if "messages" in record
   ]
-  kept = [e for e in solved if len(demonstrate(e).tokens) <= job.config.rollout.max_new_tokens]
-  _report(job, records, len(solved), kept)
+  _report(job, records, kept)
   return dataclasses.replace(job, demonstrations=kept, demonstrate=demonstrate)
 
 
@@ -101,17 +87,20 @@ def _records(job: Job, examples: Sequence[Example], options: SearchOptions) -> I
 
 
 def _check_few_failed(records: Sequence[Record]) -> None:
-  """Most fail in an outage. Their part is then not saved, so the next run searches it again."""
-  failed = [record for record in records if record["failures"] and "messages" not in record]
-  if 2 * len(failed) > len(records):
+  """An outage would leave only the paths that ask nothing, so such a part is not saved."""
+  failures, leaves = (sum(record[name] for record in records) for name in ("failures", "leaves"))
+  if failures > _MOST_FAILED * leaves:
+    first = next(record for record in records if record["failures"])
     raise UserError(
-      f"The search failed on {len(failed)} cases, first on {failed[0]['example']}: "
-      f"{failed[0]['cause']}\nMend that, and the same command goes on."
+      f"{failures} of the search's {leaves} paths failed, first on {first['example']}: "
+      f"{first['cause']}\nMend that, and the same command goes on."
     )
 
 
-def _report(job: Job, records: Sequence[Record], solved: int, kept: Sequence[Example]) -> None:
+def _report(job: Job, records: Sequence[Record], kept: Sequence[Example]) -> None:
   folder = job.workdir.path / "search"
+  counts = {name: sum(x[name] for x in records) for name in ("solved", "leaves", "failures")}
+  solved = counts["solved"]
   text = f"The search reached the right answer in {solved} of {len(records)} cases"
   if solved > len(kept):
     text += f", of which {solved - len(kept)} are longer than rollout.max_new_tokens"
@@ -122,10 +111,14 @@ def _report(job: Job, records: Sequence[Record], solved: int, kept: Sequence[Exa
     )
   questions = statistics.fmean(len(example.fields["messages"]) // 2 for example in kept)
   gain = statistics.fmean(example.fields["gain"] for example in kept)
-  counts = {name: sum(record[name] for record in records) for name in ("leaves", "failures")}
-  counts |= {"cases": len(records), "solved": solved, "kept": len(kept)}
+  counts |= {"cases": len(records), "kept": len(kept)}
   files.write_json(folder / "summary.json", counts | {"questions": questions, "gain": gain})
   lines = (json.dumps({"prompt": example.prompt, **example.fields}) + "\n" for example in kept)
   files.write_bytes(folder / "dialogues.jsonl", "".join(lines).encode())
   if hosts.is_first():
-    print(f"{text}. The kept dialogues have {questions:.1f} questions and a gain of {gain:.2f}.")
+    print(
+      f"{text}, and {counts['failures']} paths failed. The kept dialogues have {questions:.1f} "
+      f"questions and a gain of {gain:.2f}."
+    )
+    if questions < 0.5 and job.config.rollout.max_turns > 1:
+      logging.warning("The warm start will teach answering at once. Try a stronger teacher.model.")

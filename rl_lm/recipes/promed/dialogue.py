@@ -25,6 +25,11 @@ class Turn(NamedTuple):
   said: str
 
   @property
+  def question(self) -> str:
+    """The first question that it asks, or else its first line."""
+    return "".join(self.said.partition("\n")[0].partition("?")[:2]).strip()
+
+  @property
   def choice(self) -> str | None:
     """The letter that it answers with, if that is clear."""
     return read_choice(self.said) if self.answers else None

@@ -1,12 +1,11 @@
 """Tracks which of a case's facts the patient has told."""
 
 import dataclasses
-import itertools
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
 
 from rl_lm.recipes.promed.cases import Case
-from rl_lm.recipes.promed.checking import Check
 from rl_lm.recipes.promed.dialogue import Dialogue
 from rl_lm.rewards.judges import Failure
 
@@ -16,8 +15,8 @@ class Knowledge:
   """What the doctor knows of a case.
 
   Attributes:
-    heard: The opening and the patient's replies, each once.
-    known: The places of the facts that they support.
+    heard: The sentences of the patient's replies, each once.
+    known: The places of the facts that they and the opening support.
     failure: Why that could not be told, at this turn or an earlier one.
   """
 
@@ -31,21 +30,19 @@ class Knowledge:
     return sum(weights[place] for place in sorted(self.known))
 
 
-class FactTracker:
-  """Checks each unknown fact against all that was heard, whenever that grows.
+# For each, the places of the facts that its opening and what it has heard support.
+Check: TypeAlias = Callable[[Sequence[Knowledge]], Sequence[Collection[int] | Failure]]
 
-  It never reads the doctor's turns, so guessing a fact earns nothing. A known fact stays known.
-  """
+
+class FactTracker:
+  """Checks the facts anew whenever the patient says something new. It never reads the doctor."""
 
   def __init__(self, check: Check, dialogue: Dialogue) -> None:
-    self._check, self._dialogue = check, dialogue
+    self._check, self._last_call, self._unknown = check, dialogue.last_call, _bare(dialogue.unknown)
 
   def at_start(self, cases: Sequence[Case]) -> list[Knowledge]:
     """Returns what each opening tells."""
-    return self._checked(
-      [Knowledge(c, (c.opening,) * bool(c.opening), frozenset(range(c.shown))) for c in cases],
-      [bool(case.opening) and not case.shown for case in cases],
-    )
+    return self._checked(list(map(Knowledge, cases)), [bool(case.opening) for case in cases])
 
   def after(self, before: Sequence[Knowledge], replies: Sequence[Any]) -> list[Knowledge]:
     """Returns what is known once each has had its reply, which is a message."""
@@ -54,30 +51,31 @@ class FactTracker:
     return self._checked(states, news)
 
   def _hearing(self, state: Knowledge, reply: Any) -> Knowledge:
-    if cause := reply.get("failed"):
-      return dataclasses.replace(state, failure=state.failure or f"The patient failed: {cause}")
-    text = reply["content"].removesuffix(self._dialogue.last_call)
-    if state.failure or text in (*state.heard, self._dialogue.unknown):
+    if state.failure:
       return state
-    return dataclasses.replace(state, heard=(*state.heard, text))
+    if cause := reply.get("failed"):
+      return dataclasses.replace(state, failure=f"The patient failed: {cause}")
+    said = sentences(reply["content"].removesuffix(self._last_call))
+    # "I don't know if he has a fever" would pay the doctor for naming a fact.
+    told = (s for s in said if _bare(s)[: len(self._unknown) or None] != self._unknown)
+    return dataclasses.replace(state, heard=tuple(dict.fromkeys([*state.heard, *told])))
 
   def _checked(self, states: list[Knowledge], have_news: Sequence[bool]) -> list[Knowledge]:
-    due = {
-      index: unknown
-      for index, state in enumerate(states)
-      if have_news[index] and (unknown := sorted({*range(len(state.case.facts))} - state.known))
-    }
-    asked = [
-      (states[i].heard, states[i].case.facts[p]) for i, places in due.items() for p in places
-    ]
-    distinct = list(dict.fromkeys(asked))
-    verdicts = dict(zip(distinct, self._check(distinct) if distinct else (), strict=True))
-    for index, places in due.items():
+    due = [index for index, has_news in enumerate(have_news) if has_news]
+    for index, found in zip(due, self._check([states[i] for i in due]) if due else (), strict=True):
       state = states[index]
-      found = [verdicts[state.heard, state.case.facts[place]] for place in places]
-      if causes := [verdict.cause for verdict in found if isinstance(verdict, Failure)]:
-        states[index] = dataclasses.replace(state, failure=f"The checker failed: {causes[0]}")
+      if isinstance(found, Failure):
+        states[index] = dataclasses.replace(state, failure=f"The checker failed: {found.cause}")
       else:
-        told = itertools.compress(places, found)
-        states[index] = dataclasses.replace(state, known=state.known.union(told))
+        known = frozenset([*range(state.case.shown), *found])
+        states[index] = dataclasses.replace(state, known=known)
     return states
+
+
+def sentences(text: str) -> list[str]:
+  """Splits a text after full stops and the like, and at the ends of lines."""
+  return list(filter(None, map(str.strip, re.split(r"(?<=[.!?])\s+(?=[A-Z])|\n", text))))
+
+
+def _bare(text: str) -> list[str]:
+  return re.findall(r"\w+", text.casefold())

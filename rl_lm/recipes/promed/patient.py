@@ -40,10 +40,11 @@ class Consultation:
 
   def check_model(self, encode: PromptEncoder, example: Example) -> None:
     """Refuses now what would fail only at the first question."""
-    Case.of(example)
     reply = [{"role": "user", "content": self._dialogue.unknown}]
     between_turns(reply, encode.tokenizer, chat=is_chat(example, encode), closed=True)
     hosts.on_first(lambda: check_ready(self._patient))
+    if cause := hosts.on_first(lambda: self(example, ["How are you?"]))[0].get("failed"):
+      raise UserError(f"The patient failed on {example.id}: {cause}")
 
   def is_final(self, turn: str) -> bool:
     """Whether it is the answer."""
@@ -58,7 +59,7 @@ class Consultation:
 
   def begin(self, example: Example, turns: Sequence[str]) -> Callable[[], Messages]:
     """Notes the question. Asking for one reply has the patient write all that wait, as a batch."""
-    question = Case.of(example).facts, self._dialogue.read(turns[-1]).said
+    question = Case.of(example).facts, self._dialogue.read(turns[-1]).question
     reply = self._waiting.setdefault(question, Future())
     ending = self._dialogue.last_call if len(turns) + 1 == self._max_turns else ""
 
@@ -83,7 +84,8 @@ class Consultation:
     # The checker never sees the question, so a bare "yes" would tell it nothing.
     task = (
       "You answer a doctor's questions about a patient, by repeating the facts below that answer "
-      f"them, in full sentences. Tell no others. If none does, say: {self._dialogue.unknown}"
+      "them, in full sentences. Tell at most two. If none answers it, or it asks for nothing in "
+      f"particular, say: {self._dialogue.unknown}"
     )
     system = "\n".join([task, "", *facts])
     return [{"role": "system", "content": system}, {"role": "user", "content": question or "?"}]

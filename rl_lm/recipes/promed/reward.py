@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
+from rl_lm import hosts
 from rl_lm.errors import UserError
-from rl_lm.model.encoder import SentenceEncoder
 from rl_lm.recipes.promed.cases import Case
-from rl_lm.recipes.promed.checking import Check, JudgedCheck, SimilarityCheck
+from rl_lm.recipes.promed.checking import JudgedCheck, SimilarityCheck
 from rl_lm.recipes.promed.dialogue import Dialogue, Turn
-from rl_lm.recipes.promed.knowledge import FactTracker, Knowledge
+from rl_lm.recipes.promed.knowledge import Check, FactTracker, Knowledge
 from rl_lm.recipes.promed.models import check_ready, frozen_model, names_a_model
 from rl_lm.recipes.promed.weights import WEIGHTS
 from rl_lm.types import Episode, Group, Outcome, Score
@@ -28,6 +28,7 @@ class InformationGain:
   gets beyond it. A case without fact weights, as in an evaluation, is worth ok alone.
 
   Attributes:
+    to_go: Whether a turn also gets what the later turns earn, but for their f. This is ours.
     summary_tokens: The longest summary by the section `fact_checker`. At 0 it reads the replies.
     threshold: Its chance of Yes above which a fact is known.
     encoder: The sentence encoder that takes its place if it names no model.
@@ -38,6 +39,7 @@ class InformationGain:
   alpha: float = 2.0
   beta: float = 1.0
   gamma: float = 3.0
+  to_go: bool = False
   summary_tokens: int = 256
   threshold: float = 0.5
   encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
@@ -49,23 +51,30 @@ class InformationGain:
       limit = 1 if name in ("threshold", "similarity") else math.inf
       if not 0 <= (value := getattr(self, name)) < limit:
         raise UserError(f"information_gain.{name} is {value}, but must be from 0 to below {limit}.")
+    if (name := self.config.advantage.name) in ("gae", "reinforce_pp", "token_rewards"):
+      raise UserError(
+        f"advantage.name={name} would add up a turn's reward once for each of its tokens. With "
+        "information_gain, use token_baseline, or one such as grpo that reads only the total."
+      )
     self._dialogue, self._judge = Dialogue.of(self.config), None
-    check: Check
+    self._check: Check = SimilarityCheck(self.encoder, self.similarity)
     if names_a_model(self.config, "fact_checker"):
       methods = ["probabilities", *["generate"] * bool(self.summary_tokens)]
       self._judge = frozen_model(self.config, "fact_checker", *methods)
-      check = JudgedCheck(self._judge, self.summary_tokens, self.threshold)
-    else:
-      check = SimilarityCheck(
-        SentenceEncoder(self.encoder, key="information_gain.encoder"), self.similarity
-      )
-    self.tracker = FactTracker(check, self._dialogue)
+      self._check = JudgedCheck(self._judge, self.summary_tokens, self.threshold)
+    self.tracker = FactTracker(self._check, self._dialogue)
     self.concurrent = getattr(self._judge, "concurrent", False)
     self.needs_timeout = getattr(self._judge, "needs_timeout", self._judge is not None)
+    self._is_ready = False
 
   def check_ready(self) -> None:
-    """Raises a `UserError` if the checker's server does not answer."""
+    """Raises a `UserError` if training would find the checker's server or files missing."""
+    if self._is_ready or "weigh_facts" not in self.config.rollout.collector:
+      return
+    self._is_ready = True
     check_ready(self._judge)
+    if isinstance(self._check, SimilarityCheck) and self._check.encoder and hosts.is_first():
+      print(f"fact_checker names no model, so facts are matched by {self.encoder}'s cosines.")
 
   def __call__(self, episodes: Group) -> list[Score]:
     return list(map(self._score, episodes, self._histories(episodes)))
@@ -100,7 +109,9 @@ class InformationGain:
     gains = np.diff(coverage)
     # The last turn has no reply, so if it is a question it gains nothing.
     earned = np.append(gains * (self.alpha + self.beta * ok), self.gamma * ok)
-    rewards = earned + [turn.form for turn in turns]
+    rewards = (np.cumsum(earned[::-1])[::-1] if self.to_go else earned) + [
+      turn.form for turn in turns
+    ]
     total = 4 * ok + form + 2 * coverage[-1]
     parts |= {"gain": gains.sum(), "coverage": coverage[-1], "telling_replies": (gains > 0).sum()}
     return Score(total, parts, outcome, (rewards[episode.turns] - total) * episode.chosen)

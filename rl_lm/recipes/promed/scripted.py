@@ -18,6 +18,8 @@ from rl_lm.rewards.judges import Reply
 from rl_lm.tasks.findings import CONDITIONS, deciding
 from rl_lm.types import Messages
 
+_HASTE = 0.1  # The chance in each turn that the teacher answers too soon.
+
 
 class _Scripted:
   needs_timeout = False
@@ -56,7 +58,7 @@ class Valuer(_Scripted):
 
 
 class Teacher(Valuer):
-  """Asks about findings at random until it is sure or out of turns, and then guesses by them."""
+  """Asks at random until it is sure, out of turns or impatient, and then guesses by the replies."""
 
   def generate(
     self, prompts: Sequence[Messages], *, seeds: Sequence[Sequence[int]], **_: Any
@@ -69,7 +71,7 @@ class Teacher(Valuer):
     fits, turns = _possible(chat), sum(message["role"] == "assistant" for message in chat)
     names = string.ascii_lowercase[: max(self._config.data.task.levels, default=6)]
     unasked = [name for name in names if name not in _findings(chat)]
-    if len(fits) == 1 or turns + 1 == self._config.rollout.max_turns:
+    if len(fits) == 1 or turns + 1 == self._config.rollout.max_turns or draws.random() < _HASTE:
       return self._dialogue.answer + draws.choice(fits)
     return self._dialogue.question + draws.choice(unasked)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,12 +20,13 @@ from rl_lm.recipes.promed.tree import Node, grow
 from rl_lm.recipes.promed.weights import WEIGHTS
 from rl_lm.rewards.choices import read_choice
 from rl_lm.rewards.judges import Failure, Reply
+from rl_lm.rollout.conversation import Budget, demonstration
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seeds import Stream
-from rl_lm.types import Example, Messages
+from rl_lm.types import Episode, Example, Messages
 
 # A case's `example`, and its tree's count of `leaves` and `failures`, with the first one's `cause`.
-# If a path ends in the right answer, also the best one's `messages` and `gain`.
+# It is `solved` if a path ends in the right answer. The best that fits gives `messages` and `gain`.
 Record: TypeAlias = dict[str, Any]
 
 _ASK = "\n\nDo not answer yet. Ask the patient one short question."
@@ -153,12 +153,8 @@ class Search:
       return self._answer(choice)
     if turn.answers or not self._may_ask(state):
       return ""
-    line = turn.said.partition("\n")[0].strip()
-    if asked := re.match(r"[^?]+\?", line):
-      line = asked[0]
-    elif not turn.form or (reply.truncated and line == turn.said):
-      return ""
-    return line and f"{self._dialogue.question} {line}"
+    is_whole = turn.question.endswith("?") or (turn.form and not reply.truncated)
+    return f"{self._dialogue.question} {turn.question}" if turn.question and is_whole else ""
 
   def _answer(self, letter: str) -> str:
     return f"{self._dialogue.answer} {letter}"
@@ -199,7 +195,33 @@ class Search:
     record = {"example": root.state.example.id, "leaves": len(ends), "failures": len(causes)}
     if causes:
       record["cause"] = causes[0]
-    if right := list(filter(self._is_right, ends)):
-      best = max(right, key=lambda state: (round(state.gain, 9), -len(state.messages)))
+    right = list(filter(self._is_right, ends))
+    right.sort(key=lambda state: (-round(state.gain, 9), len(state.messages)))
+    if best := next(filter(self._fits, right), None):
       record |= {"gain": best.gain, "messages": list(best.messages)}
-    return record
+    return record | {"solved": bool(right)}
+
+  def _fits(self, state: _State) -> bool:
+    episode = replayed(state.example, state.messages, self._encode, self._config)
+    return len(episode.tokens) <= self._config.rollout.max_new_tokens
+
+
+def replayed(
+  example: Example, messages: Messages, encode: PromptEncoder, config: ConfigDict
+) -> Episode:
+  """Returns the episode in which the policy holds this dialogue."""
+  budget = Budget(max_observation_tokens=config.rollout.max_observation_tokens)
+  return demonstration(example, encode, _Replay(messages), budget)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Replay:
+  """An environment that gives the replies of a finished dialogue again."""
+
+  messages: Messages
+
+  def turns_of(self, text: str) -> list[str]:
+    return [message["content"] for message in self.messages[::2]]
+
+  def __call__(self, example: Example, turns: Sequence[str]) -> Messages:
+    return [self.messages[2 * len(turns) - 1]]

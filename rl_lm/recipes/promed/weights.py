@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import numbers
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm import hosts
@@ -66,9 +69,9 @@ class WeighFacts:
 
   def check_examples(self, examples: Sequence[Example]) -> None:
     """Checks the rows' own values, and the valuer if any row needs it."""
-    lacking = [_given(example) is None for example in examples]
-    if any(lacking) and not self.uniform:
-      hosts.on_each(lambda: check_ready(self._valuer))
+    lacking = [place for place, example in enumerate(examples) if _given(example) is None]
+    if lacking and not self.uniform:
+      hosts.on_each(lambda: self._try_valuer([examples[place] for place in lacking[:4]]))
 
   def __call__(self, examples: Sequence[Example], run: Handle) -> Sequence[Group]:
     assert self.collect is not None
@@ -79,17 +82,31 @@ class WeighFacts:
     keys = [self._key(example) for example in examples]
     values = sharing.first(lambda: list(map(self._known, examples, keys)))
     lacking = {key: e for key, e, x in zip(keys, examples, values, strict=True) if x is None}
-    own = list(lacking)[hosts.index() :: hosts.count()]
-    shares = hosts.on_each(lambda: {key: self._shapley(lacking[key], key) for key in own})
-    found = {key: x for share in shares for key, x in share.items()}
-    for key, example in lacking.items() if self.workdir else ():
-      record = {"example": example.id, "facts": Case.of(example).facts, _GIVEN: found[key]}
-      files.write_json(self._path(key), record)
+    found: dict[str, list[float]] = {}
+    for start in range(0, len(lacking), hosts.count()):
+      found |= self._valued(list(lacking.items())[start : start + hosts.count()])
     weights = (
       softmax_weights(np.array(found.get(key, x), float), self.temperature).tolist()
       for key, x in zip(keys, values, strict=True)
     )
     return [dataclasses.replace(e, fields={**e.fields, WEIGHTS: next(weights)}) for e in examples]
+
+  def _valued(self, cases: Sequence[tuple[str, Example]]) -> dict[str, list[float]]:
+    """Has each host value one of them, and saves them."""
+    own = cases[hosts.index() : hosts.index() + 1]
+    shares = hosts.on_each(lambda: [self._record(example, key) for key, example in own])
+    records = dict(zip(dict(cases), itertools.chain(*shares), strict=True))
+    for key, record in records.items() if self.workdir else ():
+      files.write_json(self._path(key), record)
+    return {key: record[_GIVEN] for key, record in records.items()}
+
+  def _try_valuer(self, examples: Sequence[Example]) -> None:
+    check_ready(self._valuer)
+    for case in map(Case.of, examples):
+      whole = _prompt(case, range(len(case.facts)))
+      if not isinstance(found := self._valuer.probabilities([whole], [*case.options])[0], Failure):
+        return
+    raise UserError(f"The valuer failed on the first {len(examples)} cases: {found.cause}")
 
   @functools.cached_property
   def _valuer(self) -> Any:
@@ -106,7 +123,7 @@ class WeighFacts:
     about = case.facts, case.question, case.listed_options, example.answer, _given(example)
     return fingerprint([self._settings, about])[:24]
 
-  def _path(self, key: str) -> Any:
+  def _path(self, key: str) -> Path:
     assert self.workdir is not None
     return self.workdir.path / "shapley" / f"{key}.json"
 
@@ -117,31 +134,40 @@ class WeighFacts:
       return files.read_json(self._path(key)).get(_GIVEN)
     return given
 
-  def _shapley(self, example: Example, key: str) -> list[float]:
-    count, worth = len(Case.of(example).facts), functools.partial(self._worth, example)
+  def _record(self, example: Example, key: str) -> dict[str, Any]:
+    case, causes = Case.of(example), list[str]()
+    count, worth = len(case.facts), functools.partial(self._worth, example, causes)
     if count <= self.exact_facts:
-      return exact_shapley(count, worth).tolist()
-    random = np.random.default_rng((self.config.seed, Stream.FACT_ORDERS, int(key, 16)))
-    limits = self.fewest_orderings, self.most_orderings, self.tolerance
-    return sampled_shapley(count, worth, random, *limits).tolist()
+      values = exact_shapley(count, worth)
+    else:
+      random = np.random.default_rng((self.config.seed, Stream.FACT_ORDERS, int(key, 16)))
+      limits = self.fewest_orderings, self.most_orderings, self.tolerance
+      values = sampled_shapley(count, worth, random, *limits)
+    if causes:
+      check_ready(self._valuer)  # An outage passes, so it stops the run. A refusal would recur.
+      logging.warning(
+        "On %s the valuer failed for %d sets of facts, which count as blind guesses: %s",
+        *(example.id, len(causes), causes[0]),
+      )
+    about = {"example": example.id, "facts": case.facts, "failures": len(causes)}
+    return about | {_GIVEN: values.tolist()}
 
-  def _worth(self, example: Example, subsets: Sequence[tuple[int, ...]]) -> list[float]:
+  def _worth(
+    self, example: Example, causes: list[str], subsets: Sequence[tuple[int, ...]]
+  ) -> list[float]:
     case = Case.of(example)
-    letters, worths = list(case.options), []
-    for chances in self._valuer.probabilities([_prompt(case, s) for s in subsets], letters):
-      if isinstance(chances, Failure):
-        raise UserError(
-          f"The valuer failed on {example.id}: {chances.cause}\nMend that, and the same command "
-          "goes on."
-        )
-      worths.append(math.log(max(chances[letters.index(str(example.answer))], _LEAST_CHANCE)))
-    return worths
+    letters = list(case.options)
+    found = self._valuer.probabilities([_prompt(case, subset) for subset in subsets], letters)
+    causes += [x.cause for x in found if isinstance(x, Failure)]
+    right = letters.index(str(example.answer))
+    chances = (1 / len(letters) if isinstance(x, Failure) else x[right] for x in found)
+    return [math.log(max(chance, _LEAST_CHANCE)) for chance in chances]
 
 
-def _prompt(case: Case, subset: tuple[int, ...]) -> Messages:
+def _prompt(case: Case, subset: Sequence[int]) -> Messages:
   facts = "\n".join(case.facts[place] for place in subset)
   question = f"{case.question}\n{case.listed_options}"
-  text = f"{facts}\n\n{question}\n\nReply with the letter of the right option alone."
+  text = f"{facts}\n\n{question}\n\nReply with one option's letter alone, even if you must guess."
   return [{"role": "user", "content": text.strip()}]
 
 
