@@ -1,8 +1,8 @@
 """Homura (arXiv 2601.10187): translation within a budget of syllables. See docs/homura.md.
 
-  python -m rl_lm.recipes.homura.build film.zh.srt film.en.srt --languages zh en --out lines.jsonl
+  python -m rl_lm.recipes.homura.build film.zh.srt film.en.srt --languages zh en --out lines
   python -m rl_lm.main --config=homura --workdir=runs/homura \
-    --config.data.train=lines.jsonl@train --config.data.eval=lines.jsonl@test
+    --config.data.train=lines/train.jsonl --config.data.eval=lines/test.jsonl
 """
 
 from ml_collections import ConfigDict

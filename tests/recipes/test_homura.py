@@ -11,9 +11,8 @@ from rl_lm.commands import resolve
 from rl_lm.config import changed, load_config
 from rl_lm.errors import UserError
 from rl_lm.main import main
-from rl_lm.recipes.homura import scripted
 from rl_lm.recipes.homura.figures import ReferenceScores, length_and_meaning
-from rl_lm.recipes.homura.responses import is_translated
+from rl_lm.recipes.homura.languages import is_translated
 from rl_lm.recipes.homura.reward import HomuraReward
 from rl_lm.recipes.homura.rows import Line, TimedLines
 from rl_lm.rewards.judges import Failure, Reply
@@ -94,10 +93,14 @@ def test_the_back_translator_sees_the_context_once_and_never_the_source():
   assert "前" in prompt and "go go go" in prompt and "我" not in prompt
 
 
-def test_a_back_translator_of_its_own_is_asked():
-  keys = {"back_translator.factory": f"{scripted.__name__}:Interpreter"}
-  (score,) = scores(reply(1), **keys)
-  assert "KeyError: '??'" in score.error  # Its reply, which the test's embedder has not heard of.
+class Thinker:
+  def generate(self, prompts, **_):
+    return [Reply("<think>back</think> opposite"), Reply("<think>back", truncated=True)]
+
+
+def test_a_back_translator_of_its_own_is_read_without_its_thinking():
+  done, cut = scores(reply(1), reply(2), **{"back_translator.factory": f"{__name__}:Thinker"})
+  assert done.parts["cosine"] == pytest.approx(-0.5) and "thinking" in cut.error
 
 
 def test_an_outage_gives_no_score():
@@ -123,10 +126,16 @@ def test_what_counts_as_a_translation():
     ("Wo ist der Hund?", "en", "Where is the dog?", "Wo ist der dog?", False),
     ("No.", "en", "No!", "No.", True),
     ("My dog", "zh", "我的狗", "My dog", False),
+    ("I want to go home", "zh", "", "I want to go home 了", False),
+    ("我想回家", "de", "Ich will nach Hause", "I want to go home", False),
+    ("我想回家", "de", "", "Ich will nach Hause", True),
+    ("我想回家", "en", "", "домой", False),
+    ("我爱你", "en", "", "I ❤️ you", False),
     ("My dog Tom", "zh", "", "我的狗Tom", True),
   ],
 )
-def test_a_copy_of_the_source_is_no_translation(source, target, reference, text, translated):
+def test_what_is_in_the_target_language(source, target, reference, text, translated):
+  needs_extra("py3langid")
   line = Line(source, reference, "", "", "de", target, 1, 1, 1, "plain")
   assert is_translated(line, text) == translated
 

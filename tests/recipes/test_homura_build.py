@@ -32,8 +32,8 @@ Time for
 
 2
 00:00:02,000 --> 00:00:03,200
-(yawns)
-bed.
+- TOM: (yawns)
+bed&#46;
 
 3
 00:01:00,000 --> 00:01:02,000
@@ -52,7 +52,7 @@ def folder(tmp_path, monkeypatch):
     "backwards.srt": ENGLISH.replace("00:00:03,200", "00:00:01,000"),
     "empty.srt": "Hello",
     "zh.txt": f"{TWENTY}\n\n我不知道\n",
-    "en.txt": f"{'go ' * 33}\nNothing\nI don't know\n\n",
+    "en.txt": f"{'I do not know what to do with this old thing ' * 3}\nNothing\nI don't know\n\n",
     "short.txt": "One\n",
   }
   for name, text in files.items():
@@ -65,13 +65,11 @@ def ends(row):
 
 
 def test_subtitles_become_rows_that_training_reads(capsys):
-  assert (
-    main(["zh.srt", "en.srt", "--languages", "zh", "en", "--mean_length", "4", "--out", "o.jsonl"])
-    == 0
-  )
+  arguments = "zh.srt en.srt --languages zh en --mean_length 4 --out o"
+  assert main(arguments.split(" ")) == 0
   said = capsys.readouterr().out
-  assert "no speech: 1" in said and "no source at their time: 1" in said and "second: 2.222" in said
-  first, second = read_examples("o.jsonl", require_answer=False, row_function=TimedLines())
+  assert "no speech: 1" in said and "fits their time: 1" in said and "second: 2.222" in said
+  first, second = read_examples("o/*.jsonl", require_answer=False, row_function=TimedLines())
   assert Line.of(first) == (
     *("我该去 睡觉了", "Time for bed.", "", "我不知道", "zh", "en"),
     *(6, 4.8, 5.4, "json"),
@@ -92,6 +90,44 @@ def test_a_budget_may_follow_the_clock_or_the_references():
   assert rows[1]["reference"] == "I don't know" and rows[1]["preceding"] == []
 
 
+def test_the_configs_band_scales_what_the_builder_measured():
+  (_, row), _ = build("zh.srt", languages=["zh", "en"], mean_length=4, rate=4, band=(0.6, 0.7))
+  assert ends(TimedLines(band=(0.5, 1))(row)) == (5, 10)
+  assert ends(TimedLines(mean_length=3)(row)) == (6, 7)
+  with pytest.raises(UserError, match="was counted by 'spoken'"):
+    TimedLines(counter="pyphen")(row)
+
+
+def test_the_builder_warns_of_a_band_that_teaches_nothing(capsys):
+  assert main(["zh.txt", "en.txt", "--languages", "zh", "en", "--out", "o"]) == 0
+  assert "warning: 50% are references too long" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("context", [0, 2])
+def test_no_line_is_seen_in_two_splits_whatever_the_band(context, folder):
+  (folder / "film.txt").write_text("\n".join(f"我{chr(0x4E00 + n % 130)}" for n in range(200)))
+  options = dict(languages=["zh", "en"], context=context)
+  rows, other = (build("film.txt", band=band, **options)[0] for band in [(0.8, 0.9), (2, 3)])
+  assert [row["split"] for row in rows] == [row["split"] for row in other]
+  seen = {(x, r["split"]) for r in rows for x in (r["source"], *r["preceding"], *r["following"])}
+  assert len(seen) == 130 and len({split for _, split in seen}) == 3
+  assert len(rows[5]["preceding"]) == len(rows[5]["following"]) == context
+
+
+def test_a_file_in_two_scripts_is_both_source_and_reference(folder):
+  (folder / "both.srt").write_text("1\n00:00:01,000 --> 00:00:02,000\n(笑)你好\nHello\n")
+  (row,), _ = build("both.srt", "both.srt", languages=["zh", "en"])
+  assert (row["source"], row["reference"]) == ("你好", "Hello")
+
+
+def test_a_long_credit_joins_nothing():
+  lines = [Cue(str(n), 2 * n, 2 * n + 2) for n in range(5)]
+  assert aligned(lines, [Cue("Sign", 0, 10), Cue("Credit", 9, 60)]) == (lines, 2)
+  assert aligned([Cue("Credit", 0, 60), *lines], lines)[0][1:] == [
+    cue._replace(reference=cue.text) for cue in lines
+  ]
+
+
 def test_cues_that_are_cut_differently_are_joined():
   sources = [Cue("a", 0, 2), Cue("b", 2, 4), Cue("c", 4, 6), Cue("d", 6, 8)]
   references = [Cue("AB", 0, 4.2), Cue("D", 5.8, 8)]
@@ -107,6 +143,7 @@ def test_cues_that_are_cut_differently_are_joined():
     ("zh.txt short.txt", "3 lines and short.txt has 1"),
     ("zh.txt en.srt", "Only one of"),
     ("en.txt zh.txt", "Check the order of --languages"),
+    ("en.txt --languages de zh", "does not look like 'de'"),
     ("zh.srt broken.srt", "broken.srt:6: cannot read the times"),
     ("zh.srt backwards.srt", "must end after it starts"),
     ("empty.srt", "has no subtitles"),
@@ -120,9 +157,9 @@ def test_cues_that_are_cut_differently_are_joined():
 )
 def test_the_builder_refuses(arguments, message, folder, capsys):
   (folder / "kept.jsonl").write_text("kept")
-  assert main(["--languages", "zh", "en", "--out", "o.jsonl", *arguments.split()]) == 2
+  assert main(["--languages", "zh", "en", "--out", "o", *arguments.split()]) == 2
   assert message in capsys.readouterr().err
-  assert not (folder / "o.jsonl").exists() and (folder / "kept.jsonl").read_text() == "kept"
+  assert not (folder / "o").exists() and (folder / "kept.jsonl").read_text() == "kept"
 
 
 def test_sand_glass_is_read_as_it_is():

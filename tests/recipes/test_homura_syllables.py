@@ -10,7 +10,7 @@ from rl_lm.recipes.homura.budgets import budget_of, dynamic_band, length_reward
 from rl_lm.recipes.homura.syllables import counter_named, english_by_rule, hyphenated, spoken
 from tests.helpers import needs_extra
 
-# Split by hand, as they are said.
+# Split as they are said (model-labelled).
 WORDS = {
   "en": "trans-la-tion i-de-a a-bout don't rhy-thm busi-ness queue na-ïve B-B-C zor-bi-fied p-l-s",
   "de": "Ü-ber-set-zung Bau-er Ei-er Häu-ser Quel-le Lie-be Na-tion ge-ehrt Bee-re be-en-den "
@@ -50,6 +50,9 @@ def test_the_english_rule_knows_silent_endings():
     ("en", "22nd", 4),  # twen-ty sec-ond
     ("en", "007", 6),  # ze-ro ze-ro sev-en
     ("en", "9" * 5000, 5000),
+    ("en", "ho\u200bme", 1),
+    ("en", "Ioweyouayear", 4),  # A third of its letters.
+    ("es", "1,000 1.000", 2),
     ("de", "21 €", 6),  # ein-und-zwan-zig Eu-ro
     ("de", "1.000 3,5", 7),  # ein-tau-send drei Kom-ma fünf
     ("es", "¿25?", 4),  # vein-ti-cin-co

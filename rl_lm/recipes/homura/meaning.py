@@ -9,7 +9,7 @@ import numpy as np
 from rl_lm.errors import UserError
 from rl_lm.recipes.homura.rows import Line
 from rl_lm.rewards.judged import ask_probabilities
-from rl_lm.rewards.judges import Failure, Judge, quoted
+from rl_lm.rewards.judges import Failure, Judge, Reply, quoted
 from rl_lm.rollout.embedders import Embedder
 from rl_lm.types import Messages
 
@@ -68,7 +68,7 @@ class MeaningMeter:
       return [translation for _, translation in cases]
     prompts = [back_translation_prompt(*case) for case in cases]
     replies = self._back_translator.generate(prompts, max_new_tokens=self._reply_tokens)
-    return [reply if isinstance(reply, Failure) else reply.text.strip() for reply in replies]
+    return list(map(_without_thinking, replies))
 
   def _verdicts(self, cases: Sequence[tuple[Line, str]]) -> list[bool | Failure | None]:
     if not self._judge:
@@ -85,6 +85,15 @@ class MeaningMeter:
     return {text: x / (np.linalg.norm(x) or 1) for text, x in zip(distinct, vectors, strict=True)}
 
 
+def _without_thinking(reply: Reply | Failure) -> str | Failure:
+  if isinstance(reply, Failure):
+    return reply
+  text = reply.text.rpartition("</think>")[2].strip()
+  if "<think>" in text or (reply.truncated and not text):
+    return Failure("It spent its tokens on thinking. Turn that off on the server.")
+  return text
+
+
 def back_translation_prompt(line: Line, translation: str) -> Messages:
   """It shows the neighbouring lines, and never the source that it is to recover."""
   source, target = line.languages
@@ -97,7 +106,8 @@ def adequacy_prompt(line: Line, translation: str) -> Messages:
   source, target = line.languages
   task = (
     f"Is this a correct translation of the {source} source into {target}, in its context? It may "
-    "leave out what is inessential, but must add nothing. Reply Yes or No."
+    "leave out what is inessential, but must add nothing, and be in fully spelt words that can "
+    "be said aloud. Reply Yes or No."
   )
   return _chat(quoted(line.neighbours | {"source": line.source, "translation": translation}), task)
 

@@ -16,11 +16,11 @@ _SIGNS = {
   "£": {"en": "pounds", "de": "Pfund", "es": "libras", "zh": "英镑"},
   "¥": {"en": "yen", "de": "Yen", "es": "yenes", "zh": "元"},
 }
-# The mark between thousands, the decimal mark, and the word for that.
+# The marks between thousands, the decimal mark, and the word for that.
 _MARKS = {
   "en": (",", ".", "point"),
   "de": (".", ",", "Komma"),
-  "es": (".", ",", "coma"),
+  "es": (".,", ",", "coma"),  # Spain has 1.000 and Mexico 1,000.
   "zh": (",", ".", "点"),
 }
 _MOST_DIGITS = 12
@@ -36,7 +36,7 @@ def spelled_out(text: str, language: str) -> str:
 
   def spell(match: re.Match[str]) -> str:
     whole, fraction, ending, year_sign = match.groups()
-    digits = whole.replace(thousands, "")
+    digits = re.sub(r"\D", "", whole)
     may_be_year = len(whole) == 4 and not fraction
     if len(digits) > _MOST_DIGITS or not int(digits[0]) or (may_be_year and year_sign):
       words = _one_by_one(digits, language)

@@ -8,8 +8,9 @@ from ml_collections import ConfigDict
 from rl_lm.config import options_of
 from rl_lm.errors import UserError, choose
 from rl_lm.recipes.homura.budgets import length_reward
+from rl_lm.recipes.homura.languages import is_another_language, is_translated
 from rl_lm.recipes.homura.meaning import Meaning, MeaningMeter
-from rl_lm.recipes.homura.responses import is_translated, translation_of
+from rl_lm.recipes.homura.responses import translation_of
 from rl_lm.recipes.homura.rows import SECTION, Line
 from rl_lm.recipes.homura.syllables import counter_named
 from rl_lm.rewards.judges import Failure, Judge, judge_section, make_judge
@@ -99,9 +100,9 @@ class HomuraReward:
       self._unchecked.pop().check_ready()
 
   def check_examples(self, examples: Sequence[Example]) -> None:
-    """Refuses rows that have no budgets, before any weights are loaded."""
+    """Refuses rows that have no budgets, or a missing library, before any weights are loaded."""
     for example in examples[:1]:
-      Line.of(example)
+      is_another_language("one two three", Line.of(example).target_language)
 
   def __call__(self, episodes: Group) -> list[Score]:
     cases = [(Line.of(episode.example), translation_of(episode)) for episode in episodes]

@@ -88,8 +88,8 @@ class TimedLines:
   Args:
     source_language: For rows that name none.
     target_language: Likewise.
-    band: The lowest and the highest syllable ratio. If set, it replaces the rows' own budgets.
-    mean_length: The characters below which the band widens. If set, it does so too.
+    band: The lowest and the highest syllable ratio. If it is set, budgets are worked out anew.
+    mean_length: The characters below which the band widens. Likewise.
     counter: `spoken`, `pyphen` or your own `(text, language) -> syllables`.
     output_format: `json` or `plain`.
     template: The prompt.
@@ -120,7 +120,7 @@ class TimedLines:
       raise UserError(f"{SECTION}.template lacks {{source}}, the line to translate.")
     self._languages = {"source_language": source_language, "target_language": target_language}
     self._band = None if band in ((), []) else budgets.checked_band(f"{SECTION}.band", band)
-    self._count = counter_named(f"{SECTION}.counter", counter)
+    self._counter, self._count = counter, counter_named(f"{SECTION}.counter", counter)
     self._mean_length, self._format, self._template = mean_length, output_format, template
     data = config.data if config else {}
     self._named = {"source": data.get("prompt_field"), "reference": data.get("answer_field")}
@@ -159,10 +159,7 @@ class TimedLines:
     self._count("a", target)  # An unknown language shows before any training.
     if not (syllables := self._count(texts["source"], source)):
       raise OddRow("a source that has nothing to say aloud")
-    budget = None if self._band or self._mean_length else _own_budget(row)
-    if budget is None:
-      mean = self._mean_length or _number(row, "mean_length") or budgets.usual_length(source)
-      budget = budgets.budget_of(syllables, len(texts["source"]), mean, self._band or budgets.BAND)
+    budget = self._budget(row, len(texts["source"]), syllables, source)
     return Line(
       **texts,
       source_language=source,
@@ -172,6 +169,19 @@ class TimedLines:
       max_syllables=budget.high,
       output_format=self._format,
     )
+
+  def _budget(self, row: Mapping[str, Any], length: int, syllables: int, language: str) -> Budget:
+    """What the config does not set stays as the builder had it, such as a budget by the clock."""
+    if (counter := row.get("budget_counter") or self._counter) != self._counter:
+      raise UserError(
+        f"its budget was counted by {counter!r}, but {SECTION}.counter is {self._counter!r}. Use "
+        "the same one."
+      )
+    if not (self._band or self._mean_length) and (own := _own_budget(row)):
+      return own
+    band = self._band or budgets.checked_band("budget_band", row.get("budget_band") or budgets.BAND)
+    mean = self._mean_length or _number(row, "mean_length") or budgets.usual_length(language)
+    return budgets.budget_of(_number(row, "budget_basis") or syllables, length, mean, band)
 
   def _text(self, row: dict[str, Any], name: str) -> str:
     named = self._named.get(name)

@@ -1,5 +1,6 @@
 """Reads the speech in SRT files, and pairs two tracks by their times."""
 
+import html
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,12 +10,16 @@ import numpy as np
 from rl_lm.data.streams import read_text
 from rl_lm.errors import UserError
 from rl_lm.recipes.homura.libraries import library
+from rl_lm.recipes.homura.syllables import HAN, words_of
 
-# Sounds in brackets, a line that is all in parentheses, notes of music, and a speaker's dash.
+# Sounds in brackets, notes of music, and a speaker's dash or name in capitals.
 _UNSPOKEN = re.compile(
-  r"\[[^\]]*\]|【[^】]*】|^[- ]*[(\uff08][^)\uff09]*[)\uff09] *$|[♪♫]|^ *[-\u2013](?!\d)",
+  r"\[[^\]]*\]|【[^】]*】|[(\uff08][^)\uff09]*[)\uff09]|[♪♫]"
+  r"|^ *(?:[-\u2013](?!\d) *)?(?:[A-Z][A-Z .]+:(?!\d))?",
   re.MULTILINE,
 )
+# A cue that stays longer, or that would join more, is a sign, a song or a credit.
+_LONGEST_SECONDS, _MOST_JOINED = 15, 4
 _TIME = r"\d{1,2}:\d{1,2}:\d{1,2}[.,]\d{1,3}"
 
 
@@ -27,8 +32,11 @@ class Cue(NamedTuple):
   reference: str = ""
 
 
-def read_srt(path: str) -> list[Cue]:
-  """Returns the cues in order of time, without markup. One with no speech has no text."""
+def read_srt(path: str, language: str) -> list[Cue]:
+  """Returns the cues in order of time, without markup. One with no speech has no text.
+
+  Where most cues have a line in Chinese and one in an alphabet, only those of `language` are read.
+  """
   content = "".join(read_text(path))
   for number, line in enumerate(content.split("\n"), 1):
     # The library would take a broken line of times for more text of the cue before.
@@ -38,9 +46,14 @@ def read_srt(path: str) -> list[Cue]:
         f"{path}:{number}: cannot read the times {line!r:.60}. Write them as "
         "00:01:02,500 --> 00:01:04,000."
       )
+  events = library("pysubs2").SSAFile.from_string(content, format_="srt")
+  said = [_UNSPOKEN.sub("", html.unescape(event.plaintext)).split("\n") for event in events]
+  scripts = [{bool(HAN.search(x)) for x in lines if HAN.search(x) or words_of(x)} for lines in said]
+  if 2 * scripts.count({True, False}) > sum(map(bool, scripts)):
+    said = [[x for x in lines if bool(HAN.search(x)) == (language == "zh")] for lines in said]
   cues = []
-  for event in library("pysubs2").SSAFile.from_string(content, format_="srt"):
-    text = " ".join(_UNSPOKEN.sub("", event.plaintext).split())
+  for event, lines in zip(events, said, strict=True):
+    text = " ".join(" ".join(lines).split())
     cues.append(cue := Cue(text, event.start / 1000, event.end / 1000))
     if text and cue.end <= cue.start:
       raise UserError(f"{path}: the cue {text!r:.60} at {cue.start} s must end after it starts.")
@@ -60,7 +73,14 @@ def aligned(sources: Sequence[Cue], references: Sequence[Cue]) -> tuple[list[Cue
   joins_previous, unmatched = np.zeros(len(sources), bool), 0
   for cue in references:
     shared = np.minimum(ends, cue.end) - np.maximum(starts, cue.start)
-    if (linked := np.flatnonzero(2 * shared > np.minimum(ends - starts, cue.end - cue.start))).size:
+    links = 2 * shared > np.minimum(ends - starts, cue.end - cue.start)
+    linked = np.flatnonzero(links & (ends - starts <= _LONGEST_SECONDS))
+    first = linked[0] if linked.size else 0
+    while joins_previous[first]:
+      first -= 1
+    if (
+      linked.size and linked[-1] - first < _MOST_JOINED and cue.end - cue.start <= _LONGEST_SECONDS
+    ):
       texts[linked[0]].append(cue.text)
       joins_previous[linked[0] + 1 : linked[-1] + 1] = True
     else:

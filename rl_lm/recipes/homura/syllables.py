@@ -34,9 +34,10 @@ _ENGLISH_SILENT = re.compile(
 
 def spoken(text: str, language: str) -> int:
   """Returns the syllables of each word said by itself, with numbers and signs read aloud."""
-  text = spelled_out(unicodedata.normalize("NFKC", text), language)
+  visible = "".join(x for x in text if unicodedata.category(x) != "Cf")
+  text = spelled_out(unicodedata.normalize("NFKC", visible), language)
   count = {"de": _german, "es": _spanish}.get(language, _english)
-  # Without a vowel it is spelt out, as BBC is, so dropping vowels saves nothing.
+  # A word without a vowel is spelt out, as BBC is.
   return len(HAN.findall(text)) + sum(count(word) or len(word) for word in words_of(text))
 
 
@@ -55,7 +56,10 @@ def _spanish(word: str) -> int:
 
 def _english(word: str) -> int:
   plain = "".join(x for x in unicodedata.normalize("NFD", word) if not unicodedata.combining(x))
-  return _pronounced().get(plain) or english_by_rule(plain)
+  if known := _pronounced().get(plain):
+    return known
+  guess = english_by_rule(plain)
+  return guess and max(guess, round(len(plain) / 3))  # Dropping vowels or spaces then saves little.
 
 
 def english_by_rule(word: str) -> int:
