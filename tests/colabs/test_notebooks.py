@@ -50,6 +50,11 @@ EXPECTED = {
     [r"conflict rate", r"capitals: base \d\.\d\d, reverse expert .* iso \d\.\d\d"],
     "all(expert['update_norm'] > 0 for expert in diagnostics['experts'])",
   ),
+  "tools": (
+    1,
+    [r"'name': 'stock', 'content': '\d'", r"Error: KeyError: 'XYZ'", r"^assistant: "],
+    "len(steps) == 2 and results['after']['examples'] == 4",
+  ),
   "new_method": (
     1,
     [r"\| GRPO +\| \d\.\d+ +\| \d\.\d+", r"\| thermostat +\| \d\.\d+"],

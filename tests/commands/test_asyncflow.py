@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 from pathlib import Path
+from string import ascii_letters
 
 import jax
 import numpy as np
@@ -152,6 +153,10 @@ class Counting:
     self.calls = state
 
 
+async def once_more(example, turns):
+  return "?" if len(turns) == 1 else None
+
+
 def rebuilding(collect):
   """A collector that reads the scores, and returns lists of its own."""
   return lambda examples, run: [group[:3] for group in collect(examples, run)]
@@ -162,9 +167,12 @@ def rebuilding(collect):
   [
     ({"trust_region.criterion": "max", "rollout.max_staleness": 2}, dict),
     ({"data.validation": "test.jsonl", "eval.every": 1, **APART}, lambda: {"reward": Counting()}),
-    ({}, lambda: {"collector": rebuilding}),
+    (
+      {"rollout.stop_strings": tuple(ascii_letters), "rollout.reply_wait_tokens": 2},
+      lambda: {"collector": rebuilding, "environment": once_more},
+    ),
   ],
-  ids=["exact mask", "stateful reward", "wrapper"],
+  ids=["exact mask", "stateful reward", "wrapper and turns"],
 )
 def test_a_resume_is_exact_after_an_end_and_after_a_signal(
   config, tmp_path, monkeypatch, keys, seams
@@ -185,6 +193,8 @@ def test_a_resume_is_exact_after_an_end_and_after_a_signal(
   assert saved() == ["1", "3"]
   rl_lm.train(config, "run", **seams())
   assert outcome("run") == outcome("whole")
+  if "environment" in seams():
+    assert all(line["turns"] > 1 for line in read_lines(tmp_path / "run/metrics.jsonl"))
 
 
 @pytest.mark.parametrize("keys", [{}, {"rollout__collector": f"{__name__}:rebuilding"}])
