@@ -39,8 +39,8 @@ def confined(
   variables = {"PATH": "/usr/bin:/bin", "HOME": "/tmp", "PYTHONPATH": os.pathsep.join(packages)}
   words = ["bwrap", *_APART, *_scratch_limit(), "--tmpfs", "/tmp", "--chdir", "/tmp"]
   words += ["--die-with-parent"] * tied + ["--proc", "/proc", "--remount-ro", "/proc"] * proc
-  for path in map(os.path.abspath, (*_SYSTEM, *python, *packages, *readable)):
-    words += ["--ro-bind-try", path, path]
+  for path in (*_SYSTEM, *python, *packages, *map(str, readable)):
+    words += ["--ro-bind-try", *[os.path.abspath(path)] * 2]
   for name, value in (variables | REPEATABLE).items():
     words += ["--setenv", name, value]
   return [*words, "--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/", "--", *command]

@@ -113,14 +113,14 @@ def demonstration(
   texts, budget = environment.turns_of(example.answer), (budget or Budget())._replace(max_turns=0)
   reply = Conversation(example, environment, encode.tokenizer, budget, is_chat(example, encode))
   tokens: list[int] = []
-  chosen, turns = [], []
+  chosen: list[bool] = []
+  turns: list[int] = []
   for number, text in enumerate(texts):
-    said, heard = encode.response(example, text), None
-    if number + 1 < len(texts):
-      heard = reply(said)
-      heard = heard.result() if isinstance(heard, Awaited) else heard
-    tokens += [*said, *(heard or ())]
-    chosen += [True] * len(said) + [False] * len(heard or ())
+    said = encode.response(example, text)
+    answer = reply(said) if number + 1 < len(texts) else None
+    heard = (answer.result() if isinstance(answer, Awaited) else answer) or ()
+    tokens += [*said, *heard]
+    chosen += [True] * len(said) + [False] * len(heard)
     turns += [number] * (len(tokens) - len(turns))
   given = Episode.given(example, encode(example), tokens)
   return dataclasses.replace(given, chosen=np.array(chosen), turns=np.array(turns, np.int32))

@@ -63,7 +63,9 @@ def described(function: Callable[..., Any]) -> Tool:
       for p in inspect.signature(function, eval_str=True).parameters.values()
       if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in bound
     ]
-    enums = {p.name: p.annotation for p in shown if isinstance(p.annotation, enum.EnumType)}
+    enums: dict[str, Any] = {
+      p.name: p.annotation for p in shown if isinstance(p.annotation, enum.EnumType)
+    }
     return Tool(function, _schema(name, inspect.getdoc(inner) or "", shown), enums)
   except Exception as error:
     raise UserError(

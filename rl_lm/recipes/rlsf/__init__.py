@@ -78,7 +78,8 @@ def _decoding(job: Job, branches: int) -> CotDecoding:
   if rollout.environment:
     raise UserError("RLSF ranks responses of one turn. Unset rollout.environment.")
   collect = GroupCollector(job.encode, greedy, 1, None, stream=Stream.EVALUATION)
-  return CotDecoding(collect, **options_of(job.config, "cot_decoding") | {"branches": branches})
+  options: dict[str, Any] = options_of(job.config, "cot_decoding") | {"branches": branches}
+  return CotDecoding(collect, **options)
 
 
 def _train_on_pairs(job: Job, ranked: Callable[[], Sequence[Ranked]]) -> dict[str, Any]:

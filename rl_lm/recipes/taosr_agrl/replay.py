@@ -92,8 +92,9 @@ class GuidedReplay:
     sampled = self._guided([with_hint(group[0].example, names) for group, names in failed], run)
     episodes = []
     for (group, _), guided in zip(failed, sampled, strict=True):
-      plain = {} if self._train_hinted else {"context": group[0].context, "off_policy": True}
-      episodes += [dataclasses.replace(e, example=group[0].example, **plain) for e in guided]
+      if not self._train_hinted:
+        guided = [dataclasses.replace(e, context=group[0].context, off_policy=True) for e in guided]
+      episodes += [dataclasses.replace(e, example=group[0].example) for e in guided]
     if not self._train_hinted:
       episodes = wrappers.as_if_sampled(episodes, run, self._plain.sampling, self._config)
     size, reward = self._plain.group_size, self._plain.reward

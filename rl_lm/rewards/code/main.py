@@ -25,8 +25,12 @@ from collections.abc import Callable, ItemsView, KeysView
 from typing import IO, Any
 
 _LONGEST_MESSAGE = 16 << 20
-_CONTAINERS = {t.__name__: t for t in (list, tuple, set, frozenset, collections.deque)}
-_MAPPINGS = {t.__name__: t for t in (collections.Counter, collections.OrderedDict, dict)}
+_CONTAINERS: dict[str, Any] = {
+  t.__name__: t for t in (list, tuple, set, frozenset, collections.deque)
+}
+_MAPPINGS: dict[str, Any] = {
+  t.__name__: t for t in (collections.Counter, collections.OrderedDict, dict)
+}
 _FROM_TEXT: dict[str, Any] = {
   t.__name__: t
   for t in (complex, decimal.Decimal, fractions.Fraction, datetime.datetime, datetime.date)
