@@ -1,6 +1,7 @@
 """Finds a good dialogue for each case: a teacher plays the doctor, and a tree search steers it."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -139,8 +140,8 @@ class Search:
 
   def _prompt(self, state: _State, demand: str) -> Messages:
     worded = self._encode.worded(state.example.prompt)
-    start = [{"role": "user", "content": worded}] if isinstance(worded, str) else worded
-    *earlier, last = *start, *state.messages
+    start: Messages = [{"role": "user", "content": worded}] if isinstance(worded, str) else worded
+    *earlier, last = itertools.chain(start, state.messages)
     return [*earlier, {"role": "user", "content": last["content"] + demand}]
 
   def _well_formed(self, state: _State, reply: Reply | Failure) -> str:
