@@ -90,7 +90,8 @@ class DafnyPrograms:
         f"No row has Dafny in {' or '.join(self._columns)}, or Python in {self._python}. Set "
         f"dafny_programs.field or .python_field to one of: {', '.join(rows[0])}."
       )
-    faults, remaining = {}, iter(programs.items())
+    faults: dict[str, str] = {}
+    remaining = iter(programs.items())
     with progress_bar("verifying references", len(programs), transient=True) as bar:
       while part := dict(itertools.islice(remaining, _PART)):
         grades = zip(part, grade_references(verifier, list(part.values())), strict=True)

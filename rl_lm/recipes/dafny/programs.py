@@ -60,7 +60,8 @@ class Program:
     span: range | None = None,
   ) -> str:
     """Writes the code, or a `span` of it, with these clauses and with text `after` some tokens."""
-    clauses, pieces, indent = dict(zip(self.slots, specification, strict=False)), [], "\n"
+    clauses, indent = dict(zip(self.slots, specification, strict=False)), "\n"
+    pieces: list[str] = []
     for place in span or range(len(self.code)):
       text, before = self.code[place]
       if clauses.get(place):
@@ -80,7 +81,8 @@ def read_program(source: str) -> Program:
   if _is_unchecked(words):
     raise Unreadable("an assumption, an `include`, or an attribute that may switch a check off")
   code: list[Token] = []
-  slots, names, specification, done = [], {}, [], 0
+  slots: list[int] = []
+  names, specification, done = {}, [], 0
   for keyword, body in _slots(tokens):
     first = next(p for p in outermost(tokens, keyword) if p == body or opens_clause(tokens, p))
     if words[keyword] == "method":

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -93,7 +94,7 @@ class Translator:
       [{"role": "user", "content": f"{quoted({'python': python, **more})}\n\n{ending}"}]
       for python, more in shown.items()
     ]
-    options = dict(max_new_tokens=self._longest, temperature=0.7 * bool(turn))
+    options: dict[str, Any] = dict(max_new_tokens=self._longest, temperature=0.7 * bool(turn))
     replies = self._judge.generate(chats, seeds=[(turn,)] * len(chats), **options) if chats else []
     failures += [reply for reply in replies if isinstance(reply, Failure)]
     answered = zip(shown, replies, strict=True)
