@@ -63,7 +63,9 @@ class SearchingJudge:
     self.model = make_judge(model, **options)
     if not hasattr(self.model, "generate"):
       raise UserError("The searching judge's model needs a method `generate`.")
-    searching = options_of(config, "search") | ({"corpora": corpora} if corpora else {})
+    searching: dict[str, Any] = options_of(config, "search")
+    if corpora:
+      searching["corpora"] = corpora
     self._search, self._rows = Search(**searching), JudgedPair(**options_of(config, "judged_pair"))
     self._data, self._rollout = config.data, config.rollout
     self.settings = {

@@ -36,7 +36,9 @@ def in_parts(
     for start in range(0, len(items), _PART):
       some = items[start : start + _PART]
       path = folder / "parts" / f"{fingerprint([settings, some])[:16]}.json"
-      own = files.read_json(path)["records"] if files.exists(path) else [None] * len(some)
+      own: list[Record] = (
+        files.read_json(path)["records"] if files.exists(path) else [{}] * len(some)
+      )
       if due := [
         i for i, record in enumerate(own) if not record or ("error" in record and not final)
       ]:
