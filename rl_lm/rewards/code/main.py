@@ -35,7 +35,9 @@ _FROM_TEXT: dict[str, Any] = {
   t.__name__: t
   for t in (complex, decimal.Decimal, fractions.Fraction, datetime.datetime, datetime.date)
 }
-_TYPES = _CONTAINERS | {t.__name__: t for t in (int, float, complex, bool, str, bytes, dict)}
+_TYPES: dict[str, Any] = _CONTAINERS | {
+  t.__name__: t for t in (int, float, complex, bool, str, bytes, dict)
+}
 # For each machine: its audit code, and its system calls that start a process or a thread.
 _CLONES = {"x86_64": (0xC000003E, (56, 57, 58, 435)), "aarch64": (0xC00000B7, (220, 435))}
 
@@ -46,7 +48,7 @@ def _packed(x: Any, handle: Callable[[Any], int]) -> Any:
     return x
   if isinstance(x, numbers.Integral):
     return ["int", hex(x)]  # type: ignore[call-overload]
-  if isinstance(x, type) and _TYPES.get(x.__name__) is x:
+  if any(x is kind for kind in _TYPES.values()):
     return ["type", x.__name__]
   if isinstance(x, range):
     return ["range", [x.start, x.stop, x.step]]
