@@ -29,13 +29,12 @@ def get_config(variant: str = "") -> ConfigDict:
   shrink(config, variant)
   if variant:
     config.model.scratch.update(layers=1, width=32, heads=2)
-    config.model.lora.rank = 0  # Adapters on random weights would learn no words.
     config.data.train = config.data.eval = "task:stories"
     config.data.task.update(levels=(2,), train_examples=64, eval_examples=4)
     config.retelling = ConfigDict(dict(instruction="", template="{counterfactual}"))
     config.judge.factory = "rl_lm.recipes.rrr.scripted:GrammarJudge"
-    config.supervised.update(steps=80, batch_size=5)
-    config.supervised.optimizer.learning_rate = 1e-2
+    # From prompts alone, as above. With these stops, some random endings reach the judge.
+    config.supervised.steps, config.rollout.stop_strings = 0, tuple(".!?;,aeiou")
     config.rollout.update(prompts_per_step=4, group_size=4, max_new_tokens=24, max_rows=16)
     config.eval.samples = 4  # With the shapes of training, nothing more is compiled.
     config.rl.update(steps=2, microbatch_tokens=128)

@@ -40,7 +40,8 @@ def judge_stories(
   options, unset = options_of(config, SECTION), judge_section(**OPTIONS)
   own = any(value != unset.get(name) for name, value in options.items())
   judge = StoryJudge(section=SECTION, **options) if own else judge_in(collect.reward)
-  settings = options_of(config, "story_reward") | {"measures": ",".join(MEASURES), "judge": judge}
+  settings = options_of(config, "story_reward")
+  settings.update(measures=",".join(MEASURES), judge=judge)
   stories = StoryReward(config, **settings)
   graded = dataclasses.replace(collect, reward=reward_named(stories))
   if config.data.eval or config.data.validation:
