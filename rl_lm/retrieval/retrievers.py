@@ -195,4 +195,4 @@ def _best(documents: Sequence[Document], scores: np.ndarray, k: int) -> list[Hit
   least = np.partition(scores, -k)[-k] if k < len(scores) else -np.inf
   places = np.flatnonzero(scores >= least)
   places = places[np.argsort(-scores[places], kind="stable")[:k]]
-  return [Hit(documents[i], s) for i, s in zip(places, scores[places].tolist(), strict=True)]
+  return [Hit(documents[i], float(scores[i])) for i in places.tolist()]
