@@ -5,6 +5,8 @@
     --config.data.train=lines/train.jsonl --config.data.eval=lines/test.jsonl
 """
 
+import string
+
 from ml_collections import ConfigDict
 
 from rl_lm.config import load_config, shrink
@@ -34,9 +36,9 @@ def get_config(variant: str = "") -> ConfigDict:
     config.homura.embedder = f"{_SCRIPTED}:embed"
     config.judge.update(model="", factory=f"{_SCRIPTED}:Interpreter")
     config.model.scratch.update(layers=1, width=32)
-    config.supervised.update(steps=40, batch_size=8)
-    config.supervised.optimizer.learning_rate = 2e-2
-    config.rollout.prompts_per_step = 4
+    # Random weights seldom end a response, so a capital does. Then no warm start is needed.
+    config.supervised.steps = 0
+    config.rollout.update(prompts_per_step=4, stop_strings=tuple(string.ascii_uppercase))
     # With the shapes of training, nothing more is compiled.
     config.eval.update(samples=8, temperature=1.0, figures=("length_and_meaning",))
     config.rl.update(steps=2, minibatches=1, microbatch_tokens=128)

@@ -34,6 +34,7 @@ SHARED: dict[str, Any] = {
   "timed_lines": {"template": "{source} {fewest}-{most}=", "mean_length": 0.0},
   "supervised.steps": 0,
   "rollout": {"prompts_per_step": 8, "group_size": 8, "max_new_tokens": 20, "max_rows": 64},
+  "rollout.stop_strings": (),
   "objective.kl_coefficient": 0.0,
   "rl": {"steps": 60, "microbatch_tokens": 256},
   "optimizer": {"learning_rate": 1e-4, "decay": "cosine"},
