@@ -4,8 +4,8 @@
 
 The table is UCI's Car Evaluation, with a header. The question is whether a car is at least
 acceptable, and the unacceptable ones are sampled down to half of the rows. The model reads bytes,
-so names and values are cut to their first letters: `BvMhD2PmLsSl=`. A seed's arms share a short
-warm start in the file's order, and each samples 20 responses to a row.
+so names and values are cut to their first letters: `BvMhD2PmLsSl=`. All arms start from one model
+that was shown the file's order, and each samples 20 responses to a row.
 """
 
 import csv
@@ -25,22 +25,26 @@ from rl_lm.evaluation.studies import Figures, read_metric
 
 SEEDS = {"validation": (0,), "test": (1, 2, 3, 4)}
 SHARED: dict[str, Any] = {
-  "model.name": "scratch",
   "table": {"clause": "{name}{value}", "question": "="},
-  "supervised": {"steps": 8, "batch_size": 32},
-  "supervised.optimizer": {"name": "muon", "learning_rate": 1e-2, "decay": "cosine"},
   "rollout": {"prompts_per_step": 16, "max_new_tokens": 2, "max_rows": 320},
-  "objective.kl_coefficient": 0.0,
+  # An answer is one token, so without the bonus the policy soon gives every row the same one.
+  "objective": {"kl_coefficient": 0.0, "entropy_coefficient": 0.2},
   "rl": {"steps": 150, "microbatch_tokens": 256},
   "optimizer": {"learning_rate": 4e-4, "decay": "cosine", "measure_spectrum_every": 0},
   "checkpoint.every": 0,
   "log.groups": 0,
 }
+_BASE = {
+  "model.name": "scratch",
+  "data.eval": "",
+  "supervised": {"steps": 30, "batch_size": 32},
+  "supervised.optimizer": {"name": "muon", "learning_rate": 1e-2, "decay": "cosine"},
+  "rl.steps": 0,
+}
 _GRPO = {"advantage.name": "grpo", "rollout.group_size": 20}
 ARMS: dict[str, dict[str, Any]] = {
   "grpo_fixed": _GRPO | {"rollout.collector": ""},
   "grpo_shuffled": _GRPO | {"column_orders.count": 1},
-  "grpo_by_order": {"prpo.alpha": 1.0},
   "prpo": {},
 }
 _NAMES = ("correct", "agreement", "correct_in_file_order")
@@ -89,6 +93,8 @@ def main(folder: Path, source: Path, split: str = "test") -> None:
   table = rl_lm.sweep("prpo", folder / "data", rows, [0]).folders["rows"][0] / "car.csv"
   data = {"data.train": f"{table}@train", "data.eval": f"{table}@{split}"}
   config = changed(rl_lm.load_config("prpo"), SHARED | data)
+  base = rl_lm.sweep(config, folder / "base", {"base": _BASE}, [0]).folders["base"][0]
+  config = changed(config, {"model.name": str(base / "hf")})
   others = {
     name: functools.partial(reference, name, table, split) for name in ("trees", "majority")
   }
