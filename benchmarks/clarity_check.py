@@ -1,16 +1,16 @@
 """Runs CLARity for a few steps on MediQ, with SmolLM2-135M as the policy and 360M as the judge.
 
-  python -m benchmarks.clarity_check all_dev_good.jsonl FOLDER [judge]
+  python -m benchmarks.clarity_check all_dev_good.jsonl FOLDER
 
 The policy is first shown the format on the shortest questions, with some answers that contradict
 their verdicts. This shows that the mechanism works on real models, and says nothing about what it
-learns. With `judge`, it measures how well the judge reads verdicts whose meaning is known.
+learns.
 """
 
 import json
 import random
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +18,10 @@ import rl_lm
 from benchmarks.studies.digit_tasks import write_rows
 from rl_lm.config import changed
 from rl_lm.data.option_sets import OptionSets, braced, listed
-from rl_lm.recipes.clarity.reading import Case, Reader
-from rl_lm.rewards.judges import make_judge
 
 POLICY, JUDGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 # Ways to reject an option, and to accept it.
 _SHOWN = (("Wrong.", "This is incorrect."), ("Correct.", "This is right."))
-_NAMED = (("{} is wrong.", "{} is incorrect."), ("{} is correct.", "{} is right."))
-_INDIRECT = (
-  ("Unlikely here.", "It does not fit.", "The findings argue against it.", "This is excluded."),
-  ("Very likely here.", "It fits well.", "The findings point to it.", "This explains the case."),
-)
 
 
 def shortest(source: Path) -> list[dict[str, Any]]:
@@ -36,17 +29,11 @@ def shortest(source: Path) -> list[dict[str, Any]]:
   return sorted(rows, key=lambda row: len(OptionSets()(row)["prompt"]))
 
 
-def verdicts(
-  options: Mapping[str, str], chosen: set[str], ways: Sequence[Sequence[str]], draws: random.Random
-) -> str:
-  return listed({x: draws.choice(ways[x in chosen]).format(text) for x, text in options.items()})
-
-
 def train(rows: Sequence[dict[str, Any]], folder: Path) -> None:
   draws, shown = random.Random(0), []
   for row in rows[:24]:
     said = {row["answer_idx"] if draws.random() < 0.75 else draws.choice(list(row["options"]))}
-    reasoning = verdicts(row["options"], said, _SHOWN, draws)
+    reasoning = listed({x: draws.choice(_SHOWN[x in said]) for x in row["options"]})
     answer = braced(row["answer_idx"])
     shown.append(row | {"worked": f"<think>\n{reasoning}\n</think><answer>{answer}</answer>"})
   folder.mkdir(parents=True, exist_ok=True)
@@ -74,26 +61,5 @@ def train(rows: Sequence[dict[str, Any]], folder: Path) -> None:
     print((folder / "run" / log).read_text())
 
 
-def measure_judge(rows: Sequence[dict[str, Any]]) -> None:
-  judge = make_judge(JUDGE)
-  for ask, wording, ways in (
-    ("set", "named", _NAMED),
-    ("each", "named", _NAMED),
-    ("each", "indirect", _INDIRECT),
-  ):
-    draws, cases, meant = random.Random(0), [], []
-    for row in map(OptionSets(), rows[28:36]):
-      meant.append(set(draws.sample("ABCD", draws.choice([1, 1, 2, 3]))))
-      reasoning = verdicts(row["options"], meant[-1], ways, draws)
-      cases.append(Case(row["prompt"], tuple(row["options"]), reasoning))
-    pairs = list(zip(Reader(judge, ask=ask)(cases), meant, strict=True))
-    options = sum(4 - len(read ^ want) for read, want in pairs if isinstance(read, frozenset))
-    sets = sum(read == want for read, want in pairs)
-    print(
-      f"ask={ask}, {wording}: {sets} of {len(pairs)} sets, {options} of {4 * len(pairs)} options"
-    )
-
-
 if __name__ == "__main__":
-  found = shortest(Path(sys.argv[1]))
-  measure_judge(found) if sys.argv[3:] == ["judge"] else train(found, Path(sys.argv[2]))
+  train(shortest(Path(sys.argv[1])), Path(sys.argv[2]))

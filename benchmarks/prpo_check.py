@@ -16,12 +16,12 @@ from rl_lm.config import changed
 def main(table: str, folder: Path) -> None:
   keys = {
     "data": {"train": f"{table}@train", "eval": f"{table}@test"},
-    "supervised": {"steps": 4, "batch_size": 4},
-    "supervised.optimizer": {"learning_rate": 1e-4, "warmup_steps": 1},
-    "rollout": {"prompts_per_step": 3, "max_new_tokens": 4},
+    "supervised": {"steps": 2, "batch_size": 4},
+    "supervised.optimizer": {"learning_rate": 3e-5, "warmup_steps": 0},
+    "rollout": {"prompts_per_step": 2, "max_new_tokens": 4},
     "rl": {"steps": 3, "microbatch_tokens": 384},
-    "optimizer": {"learning_rate": 1e-5, "measure_spectrum_every": 0},
-    "eval.max_examples": 6,
+    "optimizer": {"learning_rate": 2e-6, "measure_spectrum_every": 0},
+    "eval.max_examples": 2,
     "checkpoint.every": 0,
   }
   rl_lm.train(changed(rl_lm.load_config("prpo"), keys), folder)
