@@ -82,7 +82,7 @@ def figures(run: Path) -> Figures:
 
 def main(folder: Path, split: str = "test") -> None:
   examples = generate("dafny_chains", "train", _RL_PROGRAMS, levels=[1])
-  write_rows(path := folder / "train.jsonl", [{"program": e.answer} for e in examples])
+  write_rows(path := folder / "train.jsonl", [{"program": e.fields["program"]} for e in examples])
   data = {"data.train": str(path), "data.eval": f"task:dafny_chains/{split}"}
   config = changed(rl_lm.load_config("dafny"), SHARED | data)
   warm = rl_lm.sweep(config, folder / "warm", {"warm": WARM_START}, [0], lambda run: {})
