@@ -13,6 +13,7 @@ import rl_lm
 from rl_lm.commands import names
 from rl_lm.config import changed
 from rl_lm.errors import UserError
+from rl_lm.types import Score
 from tests.commands.conftest import read_lines, small_config
 
 WITH_BOTH = ["ppo", "armor"]  # They have weights beside the policy's: a head, and a reference.
@@ -21,6 +22,16 @@ WITH_LORA = [*WITH_BOTH, "grpo", "rloo", "cispo", "grpo2", "actor_critic", "rein
 CONFIGS = list(dict.fromkeys(WITH_ISO + WITH_LORA))
 if os.environ.get("EVERY_COMBINATION"):
   WITH_ISO = WITH_LORA = CONFIGS
+# The advantages of recipes that need data of their own, each with what it reads.
+ADVANTAGES = {
+  "clipped_grpo": {},
+  "prpo": {},
+  "stc_advantage": {
+    "rollout.collector": "outside_critiques",
+    "rl.annotators": ("critique_tokens",),
+  },
+  "token_baseline": {"reward.name": "tests.commands.test_combinations:coin_by_token"},
+}
 ISO = {
   "optimizer.name": "iso_adamw",
   "trust_region": {"criterion": "max", "max_threshold": 2e-3},
@@ -34,6 +45,10 @@ LORA = {
 def coin(completion_ids, **kwargs):
   """Calls half of a random model's responses right."""
   return [float(ids[0] % 2) for ids in completion_ids]
+
+
+def coin_by_token(episodes):
+  return [Score(float(e.tokens[0] % 2), per_token=e.tokens % 2 / 4) for e in episodes]
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +102,7 @@ def train(config, folder, before):
   "key", ["advantage.name", "objective.ratio", "objective.surrogate", "objective.critic"]
 )
 def test_no_built_in_is_left_out(key):
-  used = {rl_lm.load_config(name)[key] for name in CONFIGS}
+  used = {rl_lm.load_config(name)[key] for name in CONFIGS} | {*ADVANTAGES}
   assert names.BUILT_IN[key].keys() - used <= {"token_rewards"}  # That one feeds ILQL.
 
 
@@ -102,6 +117,12 @@ def test_with_iso(name, base, tmp_path):
 def test_with_lora(name, base, tmp_path):
   _, kernels = train(config_of(name, base[0], LORA), tmp_path, base[1])
   assert all(np.linalg.matrix_rank(new - old, tol=1e-5) <= 2 for old, new in kernels)
+
+
+@pytest.mark.parametrize("name", ADVANTAGES)
+def test_a_recipes_advantage_with_lora(name, base, tmp_path):
+  keys = {"advantage.name": name} | ADVANTAGES[name]
+  train(config_of("grpo", base[0], LORA, keys), tmp_path, base[1])
 
 
 def test_on_stale_batches_the_correction_takes_the_lag_over_from_the_ratio(base, tmp_path):

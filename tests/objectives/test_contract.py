@@ -83,8 +83,10 @@ def with_observations(own):
   def spaced(values, filler):
     return np.insert(values, [1, len(values)], filler, axis=0)
 
+  per_token = None if own.score.per_token is None else spaced(own.score.per_token, 0)
   return dataclasses.replace(
     own,
+    score=dataclasses.replace(own.score, per_token=per_token),
     tokens=spaced(own.tokens, 1),
     chosen=spaced(own.chosen, False),
     turns=spaced(own.turns, 0),
@@ -234,8 +236,17 @@ def on_trained_tokens(episodes):
   return [[e.columns[name][e.chosen] for name in ("advantage", "value_target")] for e in episodes]
 
 
+def in_detail(own):
+  """Adds the critiques, and the rewards for single tokens, that some advantages read."""
+  places = np.arange(len(own.tokens), dtype=np.float32)
+  parts = {"critique_format": 1 / len(places), "critique_consistency": len(places) % 2}
+  score = dataclasses.replace(own.score, parts=parts, per_token=np.cos(places) / 8)
+  own = own.with_columns(critique=places % 2, step=places // 2, verdict=places // 2 % 2)
+  return dataclasses.replace(own, score=score)
+
+
 def random_groups(change=lambda own: own):
-  episodes = [change(e) for e in random_episodes()]
+  episodes = [change(in_detail(e)) for e in random_episodes()]
   return [episodes[:4], episodes[4:]]
 
 
