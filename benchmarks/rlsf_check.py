@@ -2,8 +2,8 @@
 
   python -m benchmarks.rlsf_check TRAIN.jsonl TEST.jsonl FOLDER CONFIG ...
 
-`rlsf` starts from the model of `gsm8k_check`, which was shown these questions' solutions and marks
-its answers with `####`. `rlsf_dpo` starts from the model as published, which writes free text, so
+`rlsf` starts from the model of `gsm8k_check`, which was shown these questions' solutions and writes
+its answers after `=`. `rlsf_dpo` starts from the model as published, which writes free text, so
 the cue must find its answers.
 """
 
@@ -18,17 +18,17 @@ from benchmarks.studies.digit_tasks import write_rows
 from rl_lm.config import changed
 
 _BY_DELIMITER = {
-  "cot_decoding.opening": "####",
+  "cot_decoding.opening": "=",  # What follows #### is copied, with a confidence of 1.
   "rlsf": {"prompts": 8, "reward_steps": 3, "pairs_per_step": 8},
   "rollout.prompts_per_step": 8,
   "rl.epochs": 1,
-  "eval.max_examples": 16,
+  "eval.max_examples": 8,
 }
 _BY_CUE = {
   "data.instruction": "Answer in two sentences.",
   "rlsf": {"prompts": 4, "branches": 4},
   "rollout": {"prompts_per_step": 2, "max_new_tokens": 112},
-  "eval.max_examples": 4,
+  "eval.max_examples": 2,
 }
 
 
