@@ -46,11 +46,11 @@ WARM_STARTS: dict[str, dict[str, Any]] = {
 _OUTCOME = {"rollout.collector": "", "advantage.name": "grpo"}
 _SHARP = {"weigh_facts.temperature": 0.25}
 ARMS: dict[str, tuple[str, dict[str, Any]]] = {
-  "at_once": ("at_once", _AT_ONCE | _OUTCOME),
   "outcome": ("unsearched", _OUTCOME),
   "sig": ("unsearched", {}),
-  "promed": ("searched", {}),
+  "at_once": ("at_once", _AT_ONCE | _OUTCOME),
   "sig_sharp": ("unsearched", _SHARP),
+  "promed": ("searched", {}),
   "sig_sharp_to_go": ("unsearched", _SHARP | {"information_gain.to_go": True}),
 }
 
@@ -74,11 +74,12 @@ def figures(run: Path) -> Figures:
 
 def main(folder: Path, split: str = "test") -> None:
   config, seeds = changed(rl_lm.load_config("promed:tiny"), SHARED), SEEDS[split]
-  only_warm = changed(config, {"rl.steps": 0, "data.eval": ""})
-  warm = rl_lm.sweep(only_warm, folder / "warm", WARM_STARTS, seeds).folders
 
   def trial(start: str, keys: dict[str, Any], workdir: Path, seed: int) -> Figures:
-    model = {"model.name": str(warm[start][seed] / "hf"), "supervised.steps": 0, "seed": seed}
+    if not ((warm := folder / "warm" / f"{start}_{seed}") / "hf").exists():
+      only_warm = {"rl.steps": 0, "data.eval": "", "seed": seed}
+      rl_lm.train(changed(config, WARM_STARTS[start] | only_warm), warm)
+    model = {"model.name": str(warm / "hf"), "supervised.steps": 0, "seed": seed}
     rl_lm.train(changed(config, model | keys | {"data.eval": f"task:findings/{split}"}), workdir)
     return figures(workdir)
 
