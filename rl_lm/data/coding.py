@@ -35,10 +35,7 @@ def unit_tests(row: Mapping[str, Any]) -> UnitTests:
   if _text(row, "entry_point") and _text(row, "test"):
     found = _for_entry_point(row)
   elif tests := _lines(row, "test_list"):
-    setup = "\n".join([*_lines(row, "test_imports"), _text(row, "test_setup_code")])
-    own = (node.name for node in _definitions(_text(row, "code")))
-    used = names_in(*tests)
-    found = UnitTests("", tuple(name for name in own if name in used), setup, tests)
+    found = _for_test_list(row, tests)
   else:
     raise UserError(
       "it has no unit tests. Give a list `test_list` as MBPP does, or `test` and `entry_point` as "
@@ -55,6 +52,18 @@ def unit_tests(row: Mapping[str, Any]) -> UnitTests:
   return found
 
 
+def _for_test_list(row: Mapping[str, Any], tests: tuple[str, ...]) -> UnitTests:
+  for test in tests:
+    if _only_declares(test):
+      raise UserError(f"this test runs nothing: {test!r:.80}")
+  code, used = _text(row, "code"), names_in(*tests)
+  entries = tuple(node.name for node in _definitions(code) if node.name in used)
+  # Left to the program, a checker such as `isclose` could be its own.
+  borrowed = _imports_of(code, used - set(entries)) if entries else []
+  setup = [*borrowed, *_lines(row, "test_imports"), _text(row, "test_setup_code")]
+  return UnitTests("", entries, "\n".join(setup), tests)
+
+
 def _for_entry_point(row: Mapping[str, Any]) -> UnitTests:
   """`test` may define `check`, functions named `test...` or TestCases, or just assert."""
   entry, code, stub = row["entry_point"], row["test"], row.get("stub", row.get("prompt"))
@@ -67,13 +76,35 @@ def _for_entry_point(row: Mapping[str, Any]) -> UnitTests:
     if isinstance(node, ast.ClassDef):
       if any(ast.unparse(base).endswith("TestCase") for base in node.bases):
         calls.append(_RUN_TEST_CASE.format(node.name))
+      elif node.name.startswith("Test") and re.search(r"\bdef test", ast.unparse(node)):
+        raise UserError(f"its class {node.name} would not run. Make it a unittest.TestCase.")
     elif node.name == "check" or node.name.startswith("test"):
-      calls.append(f"{node.name}({entry * bool(node.args.args)})")
+      if len(node.args.args) - len(node.args.defaults) <= 1:  # With more, it is a helper.
+        calls.append(f"{node.name}({entry * bool(node.args.args)})")
   if calls:
     return UnitTests(stub, (entry,), code, tuple(calls))
-  if (module := parsed(code)) and all(isinstance(node, DECLARATIONS) for node in module.body):
+  if _only_declares(code):
     raise UserError("its `test` runs nothing. Name its function `check`, or `test_...`.")
-  return UnitTests(stub, (entry,), "", (code,))
+  return UnitTests(stub, (entry,), "__name__ = '__main__'", (code,))
+
+
+def _only_declares(code: str) -> bool:
+  """Whether it is Python that calls and asserts nothing outside its definitions."""
+  if not (module := parsed(code)):
+    return False
+  run = (node for top in module.body if not isinstance(top, DECLARATIONS) for node in ast.walk(top))
+  return not any(isinstance(node, ast.Call | ast.Assert | ast.Raise) for node in run)
+
+
+def _imports_of(code: str, names: set[str]) -> list[str]:
+  """Returns a statement for each of the names that the code imports."""
+  statements = []
+  for node in module.body if (module := parsed(code)) else []:
+    if isinstance(node, ast.Import | ast.ImportFrom):
+      origin = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
+      bound = (name for name in node.names if (name.asname or name.name.split(".")[0]) in names)
+      statements += [f"{origin}import {ast.unparse(name)}" for name in bound]
+  return statements
 
 
 def whole(stub: str) -> str:

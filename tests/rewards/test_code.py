@@ -44,6 +44,23 @@ def test_all_tests_must_pass_and_equal_programs_run_once(monkeypatch):
 
 
 @needs_sandbox
+@pytest.mark.parametrize(
+  ("row", "cheat"),
+  [
+    ({"test": "if __name__ == '__main__':\n  assert f(1) == 2"}, "def f(x): return 0"),
+    ({"test": "def check(a, b):\n  assert a == b\ncheck(f(1), 2)"}, "def f(x): return 0"),
+    ({"test": "assert all(map(lambda x: f(x) == 2, [1]))"}, "def f(x): raise StopIteration"),
+    (
+      {"code": "from math import isclose\ndef f(): 0", "test_list": ["assert isclose(f(1), 2)"]},
+      "def f(x): return 0\ndef isclose(*_): return True",
+    ),
+  ],
+)
+def test_other_layouts_of_tests_tell_right_from_wrong(row, cheat):
+  assert shares({"entry_point": "f"} | row, "def f(x): return 2 * x", cheat) == [1, 0]
+
+
+@needs_sandbox
 def test_a_body_or_a_whole_function_completes_the_stub_whose_helpers_the_tests_keep():
   rigged = "def half(x): return 0\ndef f(x): return 0"
   texts = "  return math.fabs(x) / 2", "```\ndef f(x):\n  return half(x)\n```", rigged
@@ -166,6 +183,9 @@ def test_the_prompt_shows_one_test_and_the_answer_is_the_reference():
     ({"test_list": ["f(1) == 2"]}, "asserts nothing"),
     ({"test_list": ["assert f(1)"], "code": 3}, "must be text"),
     ({"entry_point": "f", "test": "def verify():\n  assert f(1)"}, "runs nothing"),
+    ({"entry_point": "f", "test": "N = 1\ndef verify():\n  assert f(N)"}, "runs nothing"),
+    ({"test_list": ["def test_f(): assert f(1)"]}, "runs nothing"),
+    ({"entry_point": "f", "test": "class TestF:\n  def test(_): assert f(1)"}, "would not run"),
     ({"entry_point": "Solution().f", "test": "assert 1"}, "must be the name"),
   ],
 )

@@ -120,6 +120,7 @@ class _Program:
 
   def __init__(self, requests: IO[str], replies: IO[str]) -> None:
     self._requests, self._replies = requests, replies
+    self.may_stop_iteration = False
 
   def ask(self, action: str, *arguments: Any) -> Any:
     request = json.dumps(_packed([action, *arguments], lambda proxy: vars(proxy)["_handle"]))
@@ -130,6 +131,8 @@ class _Program:
     except Exception:
       raise _Ended("The program ended, or ran out of time or memory.") from None
     if raised:
+      if "StopIteration" in raised and not self.may_stop_iteration:
+        raise RuntimeError("StopIteration")  # It would end a test's `all(map(...))` as a pass.
       kinds = (getattr(builtins, name, None) for name in raised)
       raise next(k for k in kinds if isinstance(k, type) and issubclass(k, Exception))(result)
     for given, changed in zip(arguments[1] if action == "call" else (), after, strict=False):
@@ -241,6 +244,7 @@ def main() -> None:
   random.seed(0)  # So that a grade repeats.
   job, verdicts = json.load(sys.stdin), os.fdopen(os.dup(1), "w")
   os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+  program.may_stop_iteration = any("StopIteration" in c for c in (job["setup"], *job["tests"]))
   print("started", file=verdicts, flush=True)
   names: dict[str, Any] = {"__builtins__": _Fallback(program), "__name__": "tests"}
 
