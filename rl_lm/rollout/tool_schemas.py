@@ -4,8 +4,10 @@ import enum
 import functools
 import inspect
 import json
+import operator
+import types
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from rl_lm.errors import UserError
 
@@ -17,6 +19,7 @@ _JSON_TYPES: Mapping[str, tuple[type, ...]] = {
   "array": (list,),
   "object": (dict,),
 }
+_UNIONS = (Union, types.UnionType)
 
 
 class BadCall(Exception):
@@ -24,14 +27,14 @@ class BadCall(Exception):
 
 
 class Tool(NamedTuple):
-  """A function, its JSON schema, and the parameters whose type is an `Enum`."""
+  """A function, its JSON schema, and the types of its parameters."""
 
   function: Callable[..., Any]
   schema: Mapping[str, Any]
-  enums: Mapping[str, type[enum.Enum]]
+  annotations: Mapping[str, Any]
 
   def checked(self, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the arguments to call with. It looks at their types, but not inside them."""
+    """Returns the arguments to call with. It checks their types and those of a list's items."""
     known = self.schema["parameters"]["properties"]
     for name in self.schema["parameters"].get("required", ()):
       if name not in given:
@@ -39,18 +42,35 @@ class Tool(NamedTuple):
     for name, value in given.items():
       if name not in known:
         raise BadCall(f"There is no argument {name!r}. The arguments are: {', '.join(known)}.")
-      if value is not None or not known[name].get("nullable"):
-        _check(name, value, known[name])
-    return {name: self.enums[name](x) if name in self.enums else x for name, x in given.items()}
+      _check(name, value, known[name])
+    return {name: _converted(x, self.annotations[name]) for name, x in given.items()}
 
 
 def _check(name: str, value: Any, schema: Mapping[str, Any]) -> None:
+  if value is None and schema.get("nullable"):
+    return
   kinds = schema.get("type", [])
   kinds = [kinds] if isinstance(kinds, str) else kinds
   if kinds and not any(type(value) in _JSON_TYPES.get(kind, [type(value)]) for kind in kinds):
     raise BadCall(f"{name!r} must be of type {' or '.join(kinds)}.")
   if value not in schema.get("enum", [value]):
     raise BadCall(f"{name!r} must be one of {json.dumps(schema['enum'])}.")
+  for place, item in enumerate(value if isinstance(value, list) else ()):
+    _check(f"{name}[{place}]", item, schema.get("items", {}))
+
+
+def _converted(value: Any, annotation: Any) -> Any:
+  """Makes the enums and tuples that JSON lacks."""
+  origin, inner = get_origin(annotation), get_args(annotation)
+  if value is None:
+    return None
+  if isinstance(annotation, enum.EnumType):
+    return annotation(value)
+  if origin in _UNIONS and len(others := set(inner) - {types.NoneType}) == 1:
+    return _converted(value, *others)
+  if origin is list and inner:
+    return [_converted(item, inner[0]) for item in value]
+  return tuple(value) if origin is tuple else value
 
 
 def described(function: Callable[..., Any]) -> Tool:
@@ -63,10 +83,8 @@ def described(function: Callable[..., Any]) -> Tool:
       for p in inspect.signature(function, eval_str=True).parameters.values()
       if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in bound
     ]
-    enums: dict[str, Any] = {
-      p.name: p.annotation for p in shown if isinstance(p.annotation, enum.EnumType)
-    }
-    return Tool(function, _schema(name, inspect.getdoc(inner) or "", shown), enums)
+    annotations = {p.name: p.annotation for p in shown}
+    return Tool(function, _schema(name, inspect.getdoc(inner) or "", shown), annotations)
   except Exception as error:
     raise UserError(
       f"tools.functions: cannot describe {name}: {error}. A tool is a function with a type on "
@@ -99,4 +117,7 @@ def _hint(annotation: Any) -> Any:
   if isinstance(annotation, enum.EnumType):
     members: Any = annotation
     return Literal[tuple(member.value for member in members)]
-  return annotation
+  origin, inner = get_origin(annotation), get_args(annotation)
+  if origin in _UNIONS:
+    return functools.reduce(operator.or_, map(_hint, inner))
+  return origin[_hint(inner[0])] if origin is list and inner else annotation

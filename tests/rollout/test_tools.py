@@ -98,6 +98,18 @@ def test_objects_partials_and_enums_are_tools_too():
   assert (first[0], second[0]) == ('["RED", 3]', '{"résultat": 10}') and third[1]
 
 
+def test_enums_and_types_hold_within_lists_and_optionals():
+  Colour = enum.Enum("Colour", {"RED": "red"})
+
+  def mix(base: Colour | None, more: list[Colour], at: tuple[int, int] = (0, 0)):
+    return [base and base.name, more[0].name, type(at).__name__]
+
+  turn = call("mix", base="red", more=["red"], at=[1, 2]) + call("mix", base=None, more=["red"])
+  both, one, wrong = results(Tools([mix]), turn + call("mix", base=None, more=["tan"]))
+  assert (both[0], one[0]) == ('["RED", "RED", "tuple"]', '[null, "RED", "tuple"]')
+  assert "'more[0]' must be one of" in wrong[0]
+
+
 def test_with_one_worker_calls_run_in_order_on_the_callers_thread():
   seen = []
 
