@@ -37,7 +37,7 @@ def main(names: Sequence[str]) -> None:
       examples = tasks.generate(f"gym.{name}", "train", 2)
       seconds = (time.perf_counter() - started) / 2
       own = [is_right(reward, e, e.answer) for e in examples if e.answer is not None]
-      fooled = any(is_right(reward, e, "no idea at all") for e in examples)
+      fooled = any(is_right(reward, e, text) for e in examples for text in ("no idea", "nan"))
       first, other = (example.answer for example in examples)
       hedges = f"{first} or {other}", f"{other} or {first}"
       hedged = first != other and all(is_right(reward, examples[0], text) for text in hedges)

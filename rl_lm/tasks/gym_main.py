@@ -4,6 +4,7 @@ It reads `[function, spec, *arguments]` as JSON lines, where a spec is `[name, o
 Each reply is `{"value": ...}`, or `{"refused": cause}` for a spec that makes no problems.
 """
 
+import cmath
 import contextlib
 import dataclasses
 import functools
@@ -16,6 +17,7 @@ import resource
 import signal
 import sys
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 # Problems are made a block at a time, as some generators make all of theirs at once.
@@ -68,8 +70,13 @@ def score(spec: str, index: int, question: str, answer: str, seconds: float) -> 
 
 def _is_fooled(dataset: Any, entry: dict[str, Any], answer: str) -> bool:
   """Whether full marks for an answer other than the generator's own come from a known flaw."""
-  if entry["metadata"].get("source_dataset") == "puzzle24":  # It takes any four numbers.
-    return sorted(map(int, re.findall(r"\d+", answer))) != sorted(entry["metadata"]["numbers"])
+  match entry["metadata"].get("source_dataset"):
+    case "puzzle24":  # It takes any four numbers.
+      return sorted(map(int, re.findall(r"\d+", answer))) != sorted(entry["metadata"]["numbers"])
+    case "coin_flip":  # It takes any start of the number, such as 0.
+      return abs(Fraction(answer.replace(",", "")) - Fraction(entry["answer"])) > 1e-4
+    case "complex_arithmetic":  # To it, min(1, nan) is 1.
+      return not cmath.isfinite(dataset.parse_string_to_complex(answer))
   with contextlib.suppress(Exception):
     return dataset.score_answer(_NONSENSE, entry) >= 1  # As game_of_life_halting's does.
   return False

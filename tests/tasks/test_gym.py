@@ -116,7 +116,12 @@ def test_verifiers_that_accept_or_fail_on_nonsense_give_it_nothing(name):
 
 @pytest.mark.parametrize(
   ("name", "cheat"),
-  [("puzzle24", "6*4*1*1"), ("spell_backward(min_word_len=9, max_word_len=9)", "{} or not")],
+  [
+    ("puzzle24", "6*4*1*1"),
+    ("spell_backward(min_word_len=9, max_word_len=9)", "{} or not"),
+    ("coin_flip", "0"),
+    ("complex_arithmetic", "nan"),
+  ],
 )
 def test_known_flaws_in_verifiers_earn_nothing(name, cheat):
   example = first(name)
