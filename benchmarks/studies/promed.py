@@ -30,7 +30,7 @@ SHARED: dict[str, Any] = {
   "supervised.optimizer": {"name": "muon", "learning_rate": 1e-2, "decay": "cosine"},
   "rollout": {"prompts_per_step": 8, "group_size": 8, "max_rows": 64, "temperature": 1.0},
   "objective.kl_coefficient": 0.0,
-  "rl": {"steps": 32, "microbatch_tokens": 512},
+  "rl": {"steps": 64, "microbatch_tokens": 512},
   "optimizer": {"learning_rate": 1e-3, "measure_spectrum_every": 0},
   "checkpoint.every": 0,
   "log.groups": 0,

@@ -105,7 +105,7 @@ class Voter:
     answer = self._read(episode.text)
     if isinstance(answer, Outcome):
       return Outcome.MALFORMED
-    in_block = "</answer>" in episode.text
+    in_block = "<answer>" in episode.text.rpartition("</answer>")[0]
     if episode.truncated and not (in_block or boxes(answer)):
       return Outcome.MALFORMED  # The last number before a cut is only working.
     if self._check is not check_math:

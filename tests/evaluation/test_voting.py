@@ -74,7 +74,7 @@ def test_equivalent_answers_outvote_the_commonest_text_and_abstaining_has_no_vot
 
 
 def test_a_word_is_a_maths_answer_only_if_it_is_marked():
-  found = vote("Sure", "Sure", r"so \boxed{}", "<answer>odd</answer>", r"\boxed{\pi}", "7")
+  found = vote("Sure", "Sure</answer>", r"so \boxed{}", "<answer>odd</answer>", r"\boxed{\pi}", "7")
   assert found.valid == [False] * 3 + [True] * 3
 
 

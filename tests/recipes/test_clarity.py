@@ -104,6 +104,8 @@ def test_the_refine_reward_is_for_form_alone(text, total):
     ("A. Hm. A and B are right, I think. Yes.\nB. no", "A. Hm. Yes.\nB. no"),
     ("Cats purr, dogs do not.", "Cats purr, dogs do not."),
     ("Cats purr. I choose A.", "Cats purr."),
+    ("A cat purrs. I go with B.", "A cat purrs."),
+    ("A and B.", ""),
     ("Cats purr. <answer>{A}</answer>", "Cats purr."),
     ("The answer is {A}", ""),
   ],
@@ -314,6 +316,9 @@ def test_a_rewrite_must_keep_the_facts_of_the_case():
   asked = "A child has microcytic anemia with target cells. What is the diagnosis?", "Thalassemia."
   assert is_faithful("A child with microcytic anemia has thalassemia.", *asked)
   assert not is_faithful("The diagnosis is thalassemia.", *asked)
+  for swapped, option in (("factor VIII", "Factor V"), ("25 mg", "5 mg"), ("2.5 mg", "5 mg")):
+    assert is_faithful(f"Give {option}.", "Give?", option)
+    assert not is_faithful(f"Give {swapped}.", "Give?", option)
 
 
 def down():

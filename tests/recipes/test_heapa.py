@@ -50,6 +50,8 @@ def test_reading_a_draft(text, truncated, draft):
     (Reply(r"It is unsolvable, or \boxed{0}"), "unsolvable", ""),
     (Reply(r"\boxed{2} and \boxed{3}"), "unanswered", ""),
     (Reply("So x = 3 or x = 5"), "unanswered", ""),
+    (Reply("So x = 2, x = -2"), "unanswered", ""),
+    (Reply("With y = 2, x = 7"), "accepted", "7"),
     (Reply("The answer is not unique."), "unanswered", ""),
     (Reply("So x = 1", truncated=True), "unanswered", ""),
     (Reply(r"<clean>Add 3 and 4: 7.</clean> \boxed{7}"), "reworded", ""),

@@ -131,6 +131,8 @@ def test_what_counts_as_a_translation():
     ("我想回家", "de", "", "Ich will nach Hause", True),
     ("我想回家", "en", "", "домой", False),
     ("我爱你", "en", "", "I ❤️ you", False),
+    ("我去学校", "en", "", "I → school", False),
+    ("I like Tom", "zh", "", "私はトムが好きです", False),
     ("My dog Tom", "zh", "", "我的狗Tom", True),
   ],
 )

@@ -100,7 +100,8 @@ def test_the_configs_band_scales_what_the_builder_measured():
 
 def test_the_builder_warns_of_a_band_that_teaches_nothing(capsys):
   assert main(["zh.txt", "en.txt", "--languages", "zh", "en", "--out", "o"]) == 0
-  assert "warning: 50% are references too long" in capsys.readouterr().err
+  warnings = capsys.readouterr().err
+  assert "warning: 50% are references too long" in warnings and "too few lines" in warnings
 
 
 @pytest.mark.parametrize("context", [0, 2])

@@ -115,6 +115,11 @@ def test_sentences(sentences):
 
 def test_what_does_and_does_not_count_as_a_sentence():
   assert sentences_of("He ran.She sat.\n!!! ***") == ["He ran.", "She sat. !!! ***"]
+  assert sentences_of("he ran.she sat.it was on cats.com") == [
+    "he ran.",
+    "she sat.",
+    "it was on cats.com",
+  ]
   near = SOUND.replace("Smoke", "Drip").replace("Hose", "Plug")
   endings = group(f"**New ending:**\n\n{COPY}", near, fields=FIELDS)
   scores = StoryReward(judge=GrammarJudge())(endings)

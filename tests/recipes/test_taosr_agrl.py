@@ -426,7 +426,7 @@ def test_a_whole_run_selects_learns_from_guided_responses_and_resumes(tmp_path, 
     rl_lm.train(config, broken)
 
   strict = changed(config, {"taosr_agrl.keep_unsolved": False, "data.filter": "prompt=1 4n|1 6a"})
-  with pytest.raises(UserError, match=r"kept 0 of 2 prompts \(1 (always|never) solved\)"):
+  with pytest.raises(UserError, match=r"kept 0 of 2 prompts \(1 \w+ solved, 1 not tried\)"):
     rl_lm.train(changed(strict, {"taosr_agrl.offline_prompts": 1}), tmp_path / "sampled")
   with pytest.raises(UserError, match=r"kept 0 of 2 prompts \(1 always solved, 1 never solved\)"):
     rl_lm.train(strict, tmp_path / "strict")

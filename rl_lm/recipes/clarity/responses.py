@@ -31,6 +31,7 @@ _ANNOUNCEMENT = (
   rf"|\bX,? (?:and|&) X are (?:both |the )?(?:correct|right|true|answers)\b"
   rf"|(?i:\b(?:{_SUMMING_UP}))"
 )
+_ARTICLE = re.compile(r"^\s*A (?!(?:and|or|is|it is)\b)(?=[a-z0-9])")
 _SENTENCE_END = re.compile(r"(?<=[^A-Z][.!?])[ \t]+")
 
 
@@ -71,6 +72,8 @@ def reasoning_of(text: str, letters: Sequence[str]) -> str:
     end = max((p for p in range(last, len(lines)) if not lines[p].strip()), default=len(lines))
     summaries = (p for p in range(last + 1, end) if _OPENS_SUMMARY.match(lines[p]))
     lines = lines[: next(summaries, end)]
+    if firsts.keys().isdisjoint(letters):  # With no label, a bare letter is only a choice.
+      lines = [_without_letters(line, letters) for line in lines]
   return "\n".join(_without_announcements(line, letters) for line in lines).strip()
 
 
@@ -106,6 +109,11 @@ def _option_lines(lines: Sequence[str], letters: Sequence[str]) -> slice | None:
 
 def _names(text: str, letters: Iterable[str]) -> bool:
   return not set(letters).isdisjoint("".join(re.findall(r"\b[A-Z]\b", text)))
+
+
+def _without_letters(line: str, letters: Sequence[str]) -> str:
+  sentences = _SENTENCE_END.split(line)
+  return " ".join(s for s in sentences if not _names(_ARTICLE.sub("", s), letters))
 
 
 def _without_announcements(line: str, letters: Sequence[str]) -> str:

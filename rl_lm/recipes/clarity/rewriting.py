@@ -59,4 +59,5 @@ def is_faithful(text: str, stem: str, option: str) -> bool:
   """
   asked, kept = (set(re.findall(r"\w{4,}", words.casefold())) for words in (stem, text))
   answer = " ".join(option.rstrip(". ").casefold().split())
-  return answer in text.casefold() and 2 * len(asked & kept) >= len(asked)
+  whole = re.search(rf"(?<!\w)(?<!\d\.){re.escape(answer)}(?!\w|\.\d)", text.casefold())
+  return bool(whole) and 2 * len(asked & kept) >= len(asked)

@@ -12,7 +12,7 @@ from rl_lm.errors import RunError, UserError, choose
 from rl_lm.recipes.dafny.forms import FORMS
 from rl_lm.recipes.dafny.grading import Grade, Rung, grade_references
 from rl_lm.recipes.dafny.programs import Program, read_program
-from rl_lm.recipes.dafny.tokens import Unreadable
+from rl_lm.recipes.dafny.tokens import Unreadable, texts
 from rl_lm.recipes.dafny.translation import Translator
 from rl_lm.recipes.dafny.verifier import Verifier, verifier_of
 from rl_lm.training.progress import progress_bar
@@ -57,6 +57,14 @@ class DafnyPrograms:
 
   def recognise(self, names: Iterable[str]) -> int:
     return len({*self._columns, self._python}.intersection(names))
+
+  def split_key(self, row: Mapping[str, Any]) -> str:
+    """Rows with the same code share a split, whatever their layout and clauses."""
+    source = _text(row, self._columns)
+    try:
+      return " ".join(texts(read_program(source).code))
+    except Unreadable:
+      return source or _text(row, [self._python])
 
   def look_ahead(self, rows: Sequence[Mapping[str, Any]]) -> None:
     """Translates and verifies a file's programs together. A task's are right by construction."""

@@ -18,7 +18,7 @@ _END = re.compile(
   r"(?im)\bdifficulty[ *]*:|^[ *#]*(?:solution|answer)[ *]*:(?=\s*+(?!difficulty)\S)"
   r"|(?<=\S)\s*\n[ *#]*(?:new )?problem[ *]*:"
 )
-_ANSWER = re.compile(r"(?i)\\boxed\s*\{\s*[^\s}]|\banswer(?: is|[ *]*:)\s*\S")
+_ANSWER = re.compile(r"(?i)\\boxed\s*\{\s*[^\s}]|\banswer(?: is|[ *]*:)\s*\S|#### *-?[0-9]")
 _RATING = re.compile(r"(?i)\bdifficulty[ *]*:[\s*]*([0-9]*\.?[0-9]+)")
 
 

@@ -198,6 +198,8 @@ def main(arguments: Sequence[str]) -> int:
     print(f"{name}: {round(value, 3)}")
     if name in _ADVICE and value > 1 / 3:
       print(f"warning: {value:.0%} are {name}. {_ADVICE[name]}", file=sys.stderr)
+  for split in sorted(set(SPLITS) - {row["split"] for row in rows}):
+    print(f"warning: too few lines, so there is no {split}.jsonl.", file=sys.stderr)
   return 0
 
 

@@ -13,17 +13,17 @@ _SURE, _FEWEST_WORDS = 0.9, 3
 
 
 def is_translated(line: Line, translation: str) -> bool:
-  """False for another script or language, for emoji, or for what is mostly the source's words.
+  """False for another script or language, for emoji or signs, or for what is mostly the source's words.
 
   What the reference has too, such as a name, is not held against it.
   """
-  known, target = set(line.source + line.reference + "°"), line.target_language
-  if any(unicodedata.category(x) == "So" and x not in known for x in translation):
+  known, target = set(line.source + line.reference + "°+="), line.target_language
+  if any(unicodedata.category(x) in ("So", "Sm") and x not in known for x in translation):
     return False  # It would carry meaning at no cost in syllables.
   words, kept = words_of(translation), set(words_of(line.reference))
   own = [word for word in words if word not in kept]
   if target == "zh":
-    return len(HAN.findall(translation)) >= len(own)
+    return all(map(_is_latin, own)) and len(HAN.findall(translation)) >= len(own)
   if target in LANGUAGES and (HAN.search(translation) or not all(map(_is_latin, own))):
     return False
   if own and is_another_language(translation, target):

@@ -53,7 +53,7 @@ class TableAnswer:
     labels, text = table_row(episode.example).labels, self._find(episode.text)
     if isinstance(text, Outcome):
       return None
-    cut = episode.truncated and "</answer>" not in episode.text
+    cut = episode.truncated and "<answer>" not in episode.text.rpartition("</answer>")[0]
     found = (_label(c, labels) if labels else _number(c) for c in _candidates(text, cut))
     return next((answer for answer in found if answer is not None), None)
 

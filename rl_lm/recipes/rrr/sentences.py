@@ -11,7 +11,7 @@ _END = re.compile(
   # Before a small letter, `"Stop!" she said` and `6 a.m. today` go on. Any other stop is an end,
   # or writing in lower case would get round the limit on sentences.
   rf"{_STOP}{_CLOSING}*\s(?![a-z]|{_SPEAKER})"
-  rf"|(?<=[a-z]{{2}}){_STOP}(?=[A-Z])"
+  rf"|(?<=[a-z]{{2}}){_STOP}(?=[A-Z]|(?!(?:com|org|net)\b)[a-z]{{2}})"
   rf"|(?<!\.\w)(?<!\.)(?<!\betc)(?<!\b[JS]r){_STOP}\s"
   rf"|[\u3002\uff01\uff1f]+{_CLOSING}*"
 )

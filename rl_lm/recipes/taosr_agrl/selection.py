@@ -53,7 +53,8 @@ class Selection:
       classes.setdefault(str(examples[place].answer), []).extend([place] * (kind not in unwanted))
     kept = balanced(classes, self.balance, job.run.seed)
     places = sorted(place for own in kept.values() for place in own)
-    counts = dict(sorted(collections.Counter(kinds).items()))
+    untried = collections.Counter({"not tried": len(examples) - len(tried)})
+    counts = dict(sorted((collections.Counter(kinds) + untried).items()))
     sizes = {grade: {"filtered": len(classes[grade]), "kept": len(kept[grade])} for grade in kept}
     text = (
       f"Selection kept {len(places)} of {len(examples)} prompts "

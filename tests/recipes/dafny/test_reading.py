@@ -2,7 +2,9 @@
 
 import pytest
 
+from rl_lm import load_config
 from rl_lm.recipes.dafny.clauses import Cheat
+from rl_lm.recipes.dafny.curation import DafnyPrograms
 from rl_lm.recipes.dafny.forms import FORMS
 from rl_lm.recipes.dafny.probes import probed
 from rl_lm.recipes.dafny.programs import read_program
@@ -32,6 +34,13 @@ method Count(s: set<int>) returns (n: int)%s
 
 def shown(specification):
   return [[str(clause) for clause in slot] for slot in specification]
+
+
+def test_programs_with_the_same_code_share_a_split():
+  key = DafnyPrograms(config=load_config("dafny")).split_key
+  assert key({"program": COUNT, "id": 1}) == key({"code": COUNT.replace("n == |s|;", "n  >= 0")})
+  assert key({"program": COUNT}) != key({"program": COUNT.replace("n + 1", "n + 2")})
+  assert key({"python": "x = 1"}) == "x = 1"
 
 
 def test_only_comments_and_the_clauses_of_methods_and_loops_are_stripped():
