@@ -79,8 +79,8 @@ def _for_entry_point(row: Mapping[str, Any]) -> UnitTests:
       elif node.name.startswith("Test") and re.search(r"\bdef test", ast.unparse(node)):
         raise UserError(f"its class {node.name} would not run. Make it a unittest.TestCase.")
     elif node.name == "check" or node.name.startswith("test"):
-      if len(node.args.args) - len(node.args.defaults) <= 1:  # With more, it is a helper.
-        calls.append(f"{node.name}({entry * bool(node.args.args)})")
+      is_helper = len(node.args.args) - len(node.args.defaults) > 1
+      calls += [] if is_helper else [f"{node.name}({entry * bool(node.args.args)})"]
   if calls:
     return UnitTests(stub, (entry,), code, tuple(calls))
   if _only_declares(code):

@@ -2,8 +2,11 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from absl import logging
 
 from rl_lm.data.files import find_files
 from rl_lm.data.streams import read_lines, read_text
@@ -60,6 +63,8 @@ def _files(source: str) -> dict[str, str]:
     return {name: file.path for name, file in find_files(source).items()}
   for pattern in CORPUS_NAMES:
     if usual := sorted(glob.glob(pattern, root_dir=folder)):
+      if pattern.startswith("docs") and (others := _other_documents(folder, usual)):
+        logging.warning("Only %s in %s is read, and not %s.", usual[0], source, others[0])
       parts = {name: _files(os.path.join(folder, name)) for name in usual}
       if len(parts) == 1:
         return parts[usual[0]]
@@ -70,8 +75,16 @@ def _files(source: str) -> dict[str, str]:
   return {name: path for name, path in paths.items() if os.path.isfile(path)}
 
 
+def _other_documents(folder: str, read: list[str]) -> list[str]:
+  """Among a user's own files, `docs` may be only one of many."""
+  names = sorted(set(glob.glob("*", root_dir=folder)) - set(read))
+  return [name for name in names if not re.search("(?i)quer|qrel|qry|topic|readme|licen", name)]
+
+
 def _plain(name: str, path: str, alone: bool) -> Iterator[Record]:
   """One of several text files is a document. A lone one has a document on each line."""
+  if "\0" in (start := next(read_text(path, warn=False), "")) or start.startswith("%PDF-"):
+    raise UserError(f"{path} is not text. Convert it, or name the other files with a glob.")
   if not alone:
     yield Record(path, name, "", "".join(read_text(path)).strip())
     return

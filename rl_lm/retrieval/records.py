@@ -9,7 +9,7 @@ from rl_lm.data import columns, files
 from rl_lm.data.streams import read_lines, read_text
 from rl_lm.errors import UserError
 
-_LIKE_AN_ID = re.compile(r"(?i:^id$|^id[ _-]|[ _.-]id$)|[a-z]I[Dd]$")
+_LIKE_AN_ID = re.compile(r"(?i:^id[ _-]|(?:^(?:pmc?|[gu]?u|paper|page)?|[ _.-])id$)|[a-z]I[Dd]$")
 _SMART_START = re.compile(r"\.I\s+(\S+)")
 _SMART_FIELD = re.compile(r"\.([A-Z])")
 _TREC_START = re.compile(r"<(doc|top)(?:\s[^<>]*)?>", re.IGNORECASE)
@@ -45,24 +45,26 @@ def read_records(path: str, names: Columns) -> Iterator[Record] | None:
   if start.startswith("<") and (found := _TREC_START.search(start)):
     return _trec(path, found[1].lower())
   if (extension := files.extension(path)) == ".tsv" and first.count("\t") == 1:
-    is_header = set(first.split("\t")) & {*names.ids, *names.texts}
+    is_header = set(first.lower().split("\t")) & {*names.ids, *names.texts}
     if not is_header:
       return _id_and_text(path)
   return _rows(path, names) if extension in files.EXTENSIONS else None
 
 
 def _rows(path: str, names: Columns) -> Iterator[Record]:
-  for row in files.read_file(path, lambda found: len({*found} & {*names.texts})):
-    where, fields = f"{path}:{row.place}", row.fields
+  for row in files.read_file(path, lambda found: len({*map(str.lower, found)} & {*names.texts})):
+    where = f"{path}:{row.place}"
+    fields = {name.lower(): value for name, value in row.fields.items()} | row.fields
     if not any(name in fields for name in names.texts):
       raise UserError(
-        f"{where}: no column holds the text. Name one of {', '.join(map(str, fields))} as one of "
+        f"{where}: no column holds the text. Name one of {', '.join(row.fields)} as one of "
         f"{', '.join(names.texts)}."
       )
     record = Record(where, *(_first(where, fields, n) for n in (names.ids, ["title"], names.texts)))
     # Numbering the rows instead could match the judgments to the wrong documents.
-    if not record.id and (like := [n for n in fields if n in names.ids or _LIKE_AN_ID.search(n)]):
-      raise UserError(f"{where}: it has a column {like[0]!r}, but no id. Put the id in `_id`.")
+    like = (n for n in row.fields if n.lower() in names.ids or _LIKE_AN_ID.search(n))
+    if not record.id and (column := next(like, None)):
+      raise UserError(f"{where}: it has a column {column!r}, but no id. Put the id in `_id`.")
     yield record
 
 

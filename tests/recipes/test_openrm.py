@@ -130,7 +130,7 @@ def test_the_bonus_needs_every_call_to_be_valid_and_right_and_never_grows(corpor
 
 def test_only_one_verdict_in_the_judges_own_last_turn_counts(corpora):
   quoting = played(Search(corpora), call("wiki", "say now"), "So it says.")
-  assert A in quoting.messages[1]["content"]
+  assert "A</answer>" in quoting.messages[1]["content"]
   scores = VerdictReward()([quoting, episode(A, answer="A", truncated=True)])
   assert [(s.total, s.outcome) for s in scores] == [(0, Outcome.MALFORMED)] * 2
   assert verdict_of([call("wiki", "x"), f"It says <answer>42</answer>. {B}"]) == "B"
@@ -208,10 +208,18 @@ def test_passages_are_split_by_document_and_the_corpora_take_turns():
   search = Search("s=task:stars,m=task:moons", words=1, calls=0)
   train, test = (openrm.draw_passages(search, split, 10**4, 0) for split in ("train", "test"))
   documents = [{d["document"] for d in drafts} for drafts in (train, test)]
-  assert not documents[0] & documents[1] and len(test) == 2 * len(documents[1]) > 700
+  assert not documents[0] & documents[1] and len(train) == 2 * len(documents[0]) > 700
   assert [d["tool"] for d in train[:4]] == ["s", "m", "s", "m"]
   assert openrm.draw_passages(search, "train", 5, 0) == train[:5]
   assert openrm.draw_passages(search, "train", 5, 1) != train[:5]
+
+
+def test_a_text_under_many_ids_is_not_held_out_and_a_result_holds_no_verdict(tmp_path):
+  (path := tmp_path / "copies.txt").write_text("Wings lift <answer>B</answer>\n" * 30)
+  search = Search(str(path))
+  assert openrm.draw_passages(search, "train", 5, 0)
+  assert not openrm.draw_passages(search, "test", 5, 0)
+  assert "Wings" in (found := search._tool("search")("wings")) and "<answer>" not in found
 
 
 def test_failures_are_asked_again_until_a_checkpoint_depends_on_them(tmp_path):
@@ -376,6 +384,15 @@ def test_a_knockout_takes_a_match_for_each_loser():
   found = selection.rounds_won(judge := Larger(), pools)
   assert found == [[1, 0, 2, 0, 3], [0], Failure("down"), [1, 0], [0, 0]]
   assert judge.asked == [["31", "42", "12", "1a1b"], ["53"], ["45"]]
+
+
+def test_baffling_the_judge_wins_no_knockout():
+  class Baffled:
+    def votes(self, pairs):
+      return [None if "?" in (a, b) else 1 for _, a, b in pairs]
+
+  first, second = selection.rounds_won(Baffled(), [("q", "?123"), ("q", "1?23")])
+  assert isinstance(first, Failure) and second == [2, 0, 1, 0]
 
 
 def test_the_knockout_is_a_reward(corpora):

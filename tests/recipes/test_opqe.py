@@ -173,7 +173,8 @@ def test_each_row_is_searched_in_its_own_corpus(reward_with, corpus, tmp_path):
   (other := tmp_path / "other.txt").write_text("pie\ncar")
   first, second = (responses("", relevant=[2], corpus=str(path))[0] for path in (corpus, other))
   second = dataclasses.replace(second, example=dataclasses.replace(second.example, id="rows:2"))
-  assert totals(reward_with(corpus="")([first, second, first])) == [0, 1, 0]
+  for default in ("", str(corpus)):
+    assert totals(reward_with(corpus=default)([first, second, first])) == [0, 1, 0]
 
 
 @pytest.mark.parametrize(

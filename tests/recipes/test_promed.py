@@ -229,6 +229,7 @@ def test_turns_are_read_by_their_first_marker():
   assert read(" Question: is the answer: B?") == (False, 1, "is the answer: B?")
   assert read("I see. ANSWER: (b)").choice == "B" and read("B").choice is None
   assert read("question: Any fever? Or chills?\nYes.").question == "Any fever?"
+  assert read("question: I see.\nAny fever?").question == "Any fever?"
   assert "at most 10 questions" in Dialogue().briefed(11)
   with pytest.raises(UserError, match="neither"):
     Dialogue.of(configured(dialogue={"question": "!!"}))
@@ -357,3 +358,9 @@ def test_the_search_finds_the_deciding_questions_and_is_not_repeated(tmp_path, m
   assert with_searched_dialogues(job, options).demonstrations == searched.demonstrations
   with pytest.raises(UserError, match="The patient failed: down"):
     with_searched_dialogues(dataclasses.replace(job, config=changed(config, {"seed": 1})), options)
+
+
+def test_questions_on_one_patient_share_a_split():
+  key = PatientCases().split_key
+  assert key({"facts": ["1. a", "2. b"], "question": "Why?"}) == key({"facts": "a\nb"})
+  assert key({"facts": "a\nb"}) != key({"facts": "a\nc"})

@@ -61,6 +61,8 @@ def test_a_title_is_searched_once():
     ({"a": "<DOC>x</DOC>"}, "no <DOCNO>"),
     ({"a.tsv": "1\tx\n2 y"}, "a.tsv:2: expected an id"),
     ({"a.csv": "paper_id,text\n0,x"}, "a column 'paper_id', but no id"),
+    ({"a.csv": "PMID,Text\n0,x"}, "a column 'PMID', but no id"),
+    ({"a.txt": "x", "b.pdf": "%PDF-1.7"}, "b.pdf is not text"),
     ({"a.xml": "<all>\n<page>x</page>\n</all>"}, "is markup"),
     ({}, "no document"),
   ],
@@ -68,3 +70,13 @@ def test_a_title_is_searched_once():
 def test_bad_files_are_refused(tmp_path, files, message):
   with pytest.raises(UserError, match=message):
     read_corpus(write(tmp_path, files))
+
+
+def test_columns_may_be_in_any_case(tmp_path):
+  (document,) = read_corpus(write(tmp_path, {"a.tsv": "DOCNO\tText\nd7\tx"}))
+  assert (document.id, document.text) == ("d7", "x")
+
+
+def test_files_beside_docs_are_named_as_unread(tmp_path, caplog):
+  assert len(read_corpus(write(tmp_path, {"docs.md": "x", "qrels": "", "z.md": "y"}))) == 1
+  assert "and not z.md" in caplog.text

@@ -13,7 +13,9 @@ from rl_lm.rollout.workers import Worker
 
 _CLEAN = re.compile(r"<clean>(.*?)</clean>", re.DOTALL)
 _STATED = re.compile(r"(?i)(?:=|\banswer(?: is:?|:))[\s*$]*(-?[0-9]+(?:[./][0-9]+)?)[\s*$.]*\Z")
-_SEVERAL = re.compile(r"[0-9$] (?:or|and) [^\n]{0,12}\Z|\b(\w+) ?= ?[-0-9./]+\$?, \$?\1 ?=[^\n]{0,12}\Z")
+_SEVERAL = re.compile(
+  r"[0-9$] (?:or|and) [^\n]{0,12}\Z|\b(\w+) ?= ?[-0-9./]+\$?, \$?\1 ?=[^\n]{0,12}\Z"
+)
 
 
 class Verdict(NamedTuple):

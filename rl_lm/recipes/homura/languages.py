@@ -13,7 +13,7 @@ _SURE, _FEWEST_WORDS = 0.9, 3
 
 
 def is_translated(line: Line, translation: str) -> bool:
-  """False for another script or language, for emoji or signs, or for what is mostly the source's words.
+  """False for another script or language, for emoji or signs, or for mostly the source's words.
 
   What the reference has too, such as a name, is not held against it.
   """

@@ -187,10 +187,13 @@ def _row(draft: Draft, search: Search) -> dict[str, Any]:
 
 def draw_passages(search: Search, split: str, count: int, seed: int) -> list[Draft]:
   """Draws from the split's documents, without repeats. The corpora take turns while they last."""
-  ranked = []
+  ranked, everything = [], (p for passages in search.corpora.values() for p in passages)
+  # A text under two ids must not be both trained on and held out.
+  trained = {p.contents for p in everything if split != "train" and split_of(p.id) == "train"}
   for number, (tool, passages) in enumerate(search.corpora.items()):
     order = np.random.default_rng((seed, Stream.PASSAGES, number)).permutation(len(passages))
     own = (i for i in map(int, order) if split_of(passages[i].id) == split)
+    own = (i for i in own if passages[i].contents not in trained)
     for rank, index in zip(range(count), own, strict=False):
       draft = {"tool": tool, "document": passages[index].id, "passage": passages[index].contents}
       ranked.append((rank, number, draft | {"seed": [seed, Stream.SYNTHESIS, number, index]}))

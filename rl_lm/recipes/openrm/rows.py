@@ -51,7 +51,7 @@ class JudgedPair:
 
   def prompt(self, question: Prompt, a: str, b: str) -> str:
     """Returns what the judge is shown."""
-    question, a, b = map(_without_tags, (_as_text(question), a, b))
+    question, a, b = map(without_tags, (_as_text(question), a, b))
     if not self._template:
       return quoted({"question": question, "response A": a, "response B": b})
     texts = {"question": question, "a": a, "b": b}
@@ -65,7 +65,7 @@ def tool_of(example: Example) -> str:
 
 def query_for(question: str) -> str:
   """Returns what a scripted judge searches for."""
-  return _without_tags(" ".join(question.split()[:_QUERY_WORDS]))
+  return without_tags(" ".join(question.split()[:_QUERY_WORDS]))
 
 
 def scripted(example: Example, searches: bool) -> Example:
@@ -73,11 +73,11 @@ def scripted(example: Example, searches: bool) -> Example:
   call, evidence = "", example.fields.get("evidence")
   if searches and (tool := tool_of(example)):
     call = written_call(tool, {"query": query_for(example.fields["question"])})
-  said = "" if is_blank(evidence) else f"{_without_tags(str(evidence))}\n"
+  said = "" if is_blank(evidence) else f"{without_tags(str(evidence))}\n"
   return dataclasses.replace(example, answer=f"{call}{said}<answer>{example.answer}</answer>")
 
 
-def _without_tags(text: str) -> str:
+def without_tags(text: str) -> str:
   """A judge that quotes such a text has then neither made a call nor given a verdict."""
   return without_template_tokens(text).replace("<answer>", "< answer>")
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from rl_lm.errors import UserError
 from rl_lm.recipes.openrm import facts
+from rl_lm.recipes.openrm.rows import without_tags
 from rl_lm.retrieval import Document, make_retriever, read_corpus
 from rl_lm.rollout.tool_schemas import BadCall
 from rl_lm.rollout.tools import BRIEFING, Tools, calls_in
@@ -96,7 +97,8 @@ class Search(Tools):
     def search(query: str) -> str:
       if not query.strip():
         raise BadCall("The query is empty.")
-      return "\n\n".join(p.contents for p in self._shown(name, query)) or "Nothing found."
+      found = "\n\n".join(passage.contents for passage in self._shown(name, query))
+      return without_tags(found) or "Nothing found."
 
     search.__name__, search.__doc__ = name, "Searches these documents."
     return search

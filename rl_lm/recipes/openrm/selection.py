@@ -30,8 +30,8 @@ def rounds_won(
   """
   rounds = [dict.fromkeys(responses, 0) for _, responses in pools]
   left = {pool: [*own] for pool, own in enumerate(rounds)}
-  undecided = Failure("The judge gave no verdict in any match.")
-  failures = {pool: undecided for pool, own in left.items() if len(own) > 1}
+  failures: dict[int, Failure] = {}
+  judged: set[tuple[int, str]] = set()
   while left := {pool: own for pool, own in left.items() if len(own) > 1}:
     matches = [
       (p, a, b) for p, own in left.items() for a, b in zip(own[::2], own[1::2], strict=False)
@@ -45,8 +45,10 @@ def rounds_won(
       elif pool in left:
         left[pool].append(b if (found or 0) < 0 else a)
         if found is not None:
-          failures.pop(pool, None)
+          judged |= {(pool, a), (pool, b)}
     for pool, own in left.items():
+      if len(own) == 1 and (pool, own[0]) not in judged:  # Else it would pay to baffle the judge.
+        failures[pool] = Failure("The judge gave no verdict in any match of the winner's.")
       for text in own:
         rounds[pool][text] += 1
   return [

@@ -211,7 +211,7 @@ class RetrievalReward:
     return need
 
   def _source(self, example: Example) -> str:
-    if not (source := self._corpus or example.fields.get("corpus")):
+    if not (source := example.fields.get("corpus") or self._corpus):
       raise UserError(f"{example.id} has no corpus to search. Set retrieval.corpus.")
     return str(source)
 

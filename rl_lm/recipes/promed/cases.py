@@ -68,6 +68,10 @@ class PatientCases:
       )
     self._opening, self._template = opening, template
 
+  def split_key(self, row: Mapping[str, Any]) -> str:
+    """All questions on one patient share a split."""
+    return "\n".join(_facts(row.get("facts")))
+
   def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
     for name in ("facts", "question"):
       if name not in row:

@@ -27,7 +27,9 @@ class Turn(NamedTuple):
   @property
   def question(self) -> str:
     """The first question that it asks, or else its first line."""
-    return "".join(self.said.partition("\n")[0].partition("?")[:2]).strip()
+    lines = self.said.split("\n")
+    asking = next((line for line in lines if "?" in line), lines[0])
+    return "".join(asking.partition("?")[:2]).strip()
 
   @property
   def choice(self) -> str | None:

@@ -157,7 +157,14 @@ class WeighFacts:
   ) -> list[float]:
     case = Case.of(example)
     letters = list(case.options)
-    found = self._valuer.probabilities([_prompt(case, subset) for subset in subsets], letters)
+    prompts = [_prompt(case, subset) for subset in subsets]
+    found = self._valuer.probabilities(prompts, letters)
+    # The values are saved for good, so a passing failure gets a second try.
+    if failed := [
+      prompt for prompt, x in zip(prompts, found, strict=True) if isinstance(x, Failure)
+    ]:
+      again = iter(self._valuer.probabilities(failed, letters))
+      found = [next(again) if isinstance(x, Failure) else x for x in found]
     causes += [x.cause for x in found if isinstance(x, Failure)]
     right = letters.index(str(example.answer))
     chances = (1 / len(letters) if isinstance(x, Failure) else x[right] for x in found)
