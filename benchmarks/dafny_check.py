@@ -3,8 +3,8 @@
   python -m benchmarks.dafny_check DAFNYBENCH_TEST.json FOLDER [FORM]
 
 The model knows no Dafny, which would leave every group flat. So the warm start shows it the very
-programs that RL then samples. This shows that curation and every rung of the reward work on a real
-model and real programs, and says nothing about what it learns.
+programs that RL then samples, at a high temperature so that they vary. This shows that curation and
+the reward work on a real model and real programs, and says nothing about what it learns.
 """
 
 import sys
@@ -21,9 +21,9 @@ def main(source: str, folder: Path, form: str = "whole") -> None:
     "dafny.supervised_share": 1.0,
     "supervised": {"steps": 7, "batch_size": 3},
     "supervised.optimizer": {"learning_rate": 2e-4, "warmup_steps": 1},
-    "rollout": {"prompts_per_step": 3, "max_new_tokens": 72, "temperature": 0.7},
+    "rollout": {"prompts_per_step": 3, "max_new_tokens": 72, "temperature": 1.2},
     "optimizer.measure_spectrum_every": 0,
-    "rl": {"steps": 2, "microbatch_tokens": 256},
+    "rl": {"steps": 3, "microbatch_tokens": 256},
     "checkpoint.every": 0,
     "log.groups": 4,
   }
