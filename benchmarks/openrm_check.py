@@ -16,6 +16,7 @@ from typing import Any
 import rl_lm
 from benchmarks.studies.digit_tasks import write_rows
 from rl_lm.config import changed
+from rl_lm.errors import UserError
 from rl_lm.recipes.openrm.judge import SearchingJudge
 from rl_lm.recipes.openrm.selection import rounds_won
 from rl_lm.retrieval import read_corpus
@@ -86,9 +87,13 @@ def main(cranfield: str, pandalm: Path, folder: Path) -> None:
 
   keys = {"recipe": "select_pairs", "select_pairs.run": str(judge), "data.train": both}
   keys |= {"rollout.prompts_per_step": 1, "rl.steps": 1}
-  rl_lm.train(changed(rl_lm.load_config("dpo"), _SHARED | keys), folder / "dpo")
-  print((folder / "dpo/selected_pairs/summary.json").read_text())
-  print((folder / "dpo/metrics.jsonl").read_text())
+  try:
+    rl_lm.train(changed(rl_lm.load_config("dpo"), _SHARED | keys), folder / "dpo")
+  except UserError as error:  # So weak a judge may confirm no pair.
+    print(error)
+  else:
+    print((folder / "dpo/selected_pairs/summary.json").read_text())
+    print((folder / "dpo/metrics.jsonl").read_text())
 
 
 if __name__ == "__main__":
