@@ -35,6 +35,7 @@ setup(
     "pyarrow>=21,<28",
     "rich>=14,<16",
     "safetensors>=0.7,<1",
+    "scipy>=1.17,<2",
     "tenacity>=9.2,<10",
     "tensorboardX>=2.6.4,<3",
     "tensorflow-datasets>=4.9.10,<5",

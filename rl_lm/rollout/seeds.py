@@ -37,3 +37,4 @@ class Stream(enum.IntEnum):
   GUIDED = 26
   SELECTION = 27
   COLUMN_ORDERS = 70
+  SEMANTIC_IDS = 80
