@@ -156,6 +156,7 @@ def _check_trust(saved: Path, mode: str, config: ConfigDict, overridden: flags.F
     code_keys += tuple(key for key in SEAM_KEYS if key.startswith(_EVALUATION_SEAMS))
     # A scorer is built as a reward.
     code_keys += ("reward.checker", *_REWARDS_OWN) if mode == "sample" else ()
+  code_keys += ("model.new_tokens",)  # Any mode may open a model that has no checkpoint.
   risks = {key: "names code as" for key in code_keys if ":" in str(settings.get(key))}
   if mode == "eval" or (mode == "sample" and config.eval.collector):
     risks |= dict.fromkeys(keys_needing_trust(settings), "sets")

@@ -20,7 +20,7 @@ SEAM_KEYS = (
   *("recipe", "reward.name", "advantage.name", "rl.annotators", "rl.hooks", "eval.collector"),
   *(f"rollout.{key}" for key in ("source", "environment", "collector", "generator")),
   *(f"objective.{key}" for key in ("name", "ratio", "surrogate", "correction", "critic")),
-  *("best_of_n.scorer", "data.row_function", "eval.figures"),
+  *("best_of_n.scorer", "data.row_function", "eval.figures", "model.new_tokens"),
 )
 
 
@@ -34,6 +34,7 @@ def default_config() -> ConfigDict:
         "name": "",
         "dtype": "float32",
         "remat": False,
+        "new_tokens": "",
         "scratch": {"layers": 2, "width": 64, "heads": 4},
         "lora": {"rank": 0, "alpha": 16.0, "targets": ()},
       },

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from rl_lm.checkpoints.workdir import Workdir
+from rl_lm.commands import names
 from rl_lm.errors import UserError
 from rl_lm.memory import return_compilers_memory
 from rl_lm.mesh import make_meshes
@@ -17,6 +18,7 @@ from rl_lm.model.architecture import Architecture
 from rl_lm.model.card import ModelCard
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.tokenizer import Tokenizer
+from rl_lm.model.vocabulary import load_grown, with_tokens
 from rl_lm.model.weights import DTYPES, load_weights
 from rl_lm.rollout.conversation import Budget
 from rl_lm.rollout.prompts import PromptEncoder
@@ -76,9 +78,11 @@ def open_card(config: ConfigDict, trained: Workdir | None = None) -> ModelCard:
     card = ModelCard.load(model.name)
   else:
     raise UserError("No model is named. Pass --config.model.name=HUB_ID_OR_FOLDER.")
-  if "lora" not in model:
+  if "lora" in model:
+    card = card.with_lora(**model["lora"], base=None if model["name"] == SCRATCH else model["name"])
+  if trained or not config.model.new_tokens:
     return card
-  return card.with_lora(**model["lora"], base=None if model["name"] == SCRATCH else model["name"])
+  return with_tokens(card, names.seam(config, "model.new_tokens", config.model.new_tokens))
 
 
 def prompt_limit(config: ConfigDict, run: Run) -> int:
@@ -93,6 +97,8 @@ def initial_params(config: ConfigDict, run: Run) -> PyTree:
   key = jax.random.key(config.seed)
   if config.model.name == SCRATCH:
     return jax.jit(run.decoder.random_params, out_shardings=shardings)(key)
+  if config.model.new_tokens and not run.decoder.arch.lora.rank:
+    return load_grown(config.model.name, run.abstract_params, run.tokenizer, key)
   base = load_weights(config.model.name, lora.detach(run.abstract_params)[1])
   if not run.decoder.arch.lora.rank:
     return base

@@ -36,6 +36,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "stc": "recipes.stc:stc",
     "teach_variants": "recipes.heapa.scripted:teach_variants",
   },
+  "model.new_tokens": {"semantic_ids": "recipes.gr2.semantic_ids:IdTokens"},
   "data.row_function": {
     "bare_prompt": "data.row_functions:bare_prompt",
     "labelled_steps": "recipes.stc.labelled:LabelledSteps",
