@@ -45,12 +45,23 @@ def default_config() -> ConfigDict:
         "columns": "",
         "prompt_field": "",
         "answer_field": "",
+        "image_field": "",
+        "video_field": "",
+        "audio_field": "",
         "row_function": "",
         "filter": "",
         "chat": True,
         "system_prompt": "",
         "instruction": "",
         "task": {"levels": (), "train_examples": 20_000, "eval_examples": 256},
+      },
+      "media": {
+        "image_encoder": "",
+        "audio_encoder": "",
+        "tile_size": 0,
+        "longest_edge": 0,
+        "frames": 0,
+        "cache": "",
       },
       "rollout": {
         "prompts_per_step": 8,
@@ -301,7 +312,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     "steps every warmup_steps learning_rate weight_decay max_grad_norm error_penalty top_k "
     "kl_coefficient max_examples eval.temperature groups profile_step measure_spectrum_every "
     "timeout patience max_staleness rank devices max_turns max_observation_tokens "
-    "reply_wait_tokens",
+    "reply_wait_tokens tile_size longest_edge frames",
   ),
   ("from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32, "seed"),
   ("a finite number", math.isfinite, "correct_at entropy_coefficient"),

@@ -20,6 +20,43 @@ NO_ID = -1
 
 
 @dataclasses.dataclass(frozen=True)
+class Medium:
+  """An image, a video or a sound.
+
+  Attributes:
+    kind: `image`, `video` or `audio`.
+    name: Its file, or the row that holds it.
+    digest: Of its kind and content, in hexadecimal.
+    content: Its bytes, if it has no file.
+  """
+
+  kind: str
+  name: str
+  digest: str
+  content: bytes = dataclasses.field(default=b"", repr=False, compare=False)
+
+  @property
+  def sense(self) -> str:
+    """Which encoder reads it. A video is read as images."""
+    return "audio" if self.kind == "audio" else "image"
+
+
+class MediaToken(int):
+  """Stands in a prompt for vector number `place` of a medium. Equal content gives equal ids."""
+
+  medium: Medium
+  place: int
+
+  def __new__(cls, medium: Medium, place: int) -> "MediaToken":
+    token = super().__new__(cls, NO_ID - 1 - int(medium.digest[:15], 16) - place)
+    token.medium, token.place = medium, place
+    return token
+
+  def __getnewargs__(self) -> Any:
+    return self.medium, self.place
+
+
+@dataclasses.dataclass(frozen=True)
 class Example:
   """One row of a data set.
 
@@ -28,7 +65,7 @@ class Example:
     prompt: Text, or chat messages.
     answer: The gold answer as text, if the data has one.
     fields: The row's columns as they were read.
-    media: Images or audio that go with the prompt.
+    media: What goes with the prompt besides text.
     prefix: Text that the response is made to begin with. It is graded, but not trained on.
   """
 
@@ -36,7 +73,7 @@ class Example:
   prompt: str | Messages
   answer: str | None = None
   fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-  media: Sequence[Any] = ()
+  media: Sequence[Medium] = ()
   prefix: str = ""
 
 
@@ -87,7 +124,7 @@ class Episode:
 
   Attributes:
     example: What was asked.
-    context: The token ids that the response is trained under.
+    context: The token ids that the response is trained under, with any `MediaToken`s.
     tokens: Response ids with the stop token, shape [T].
     chosen: True where the policy chose the token, False for observations, shape [T].
     turns: The turn of each token, from 0, shape [T].
@@ -173,7 +210,7 @@ class Batch(NamedTuple):
   The place of each response token holds the token before it as input, so all fields line up.
 
   Attributes:
-    inputs: Token ids that the model reads.
+    inputs: Token ids that the model reads; NO_ID where it reads a vector of `media`.
     targets: Token ids that it is scored on; 0 outside responses.
     layout: Which episode and prefix each token belongs to.
     mask: True where the policy chose the target.
@@ -182,6 +219,7 @@ class Batch(NamedTuple):
     advantage: Per-token advantages.
     columns: The episodes' columns, such as `sampler_logprob`, `old_logprob` and
       `reference_logprob`.
+    media: For each sense that the model has, its encoder's vectors, and 0 elsewhere.
   """
 
   inputs: Array
@@ -191,6 +229,7 @@ class Batch(NamedTuple):
   weight: Array
   advantage: Array
   columns: Mapping[str, Array]
+  media: Mapping[str, Array] = {}
 
 
 class TokenStats(NamedTuple):

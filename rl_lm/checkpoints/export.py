@@ -74,7 +74,8 @@ def _export(
 
   with sharing.held_by_first(_new_export(target, workdir, card, origin)) as folder:
     try:
-      save_weights(folder if hosts.is_first() else None, params, origin["dtype"])
+      own = folder if hosts.is_first() else None
+      save_weights(own, params, origin["dtype"], vision=card.vision)
     except OSError as error:  # Only after this one are the other hosts sure to be done too.
       failures.append(error)
     sharing.first(report)

@@ -37,13 +37,14 @@ _FREE = (
     "verifier.workers",
     "verifier.cache",
     "retrieval.cache",
+    "media.cache",
   ),
 )
 # Until a later stage has a checkpoint, only what shaped the warm start is fixed.
 WARM_START = (
   *("seed", "recipe", "model.", "supervised.", "data.chat", "data.system_prompt"),
   *("data.instruction", "rollout.max_prompt_tokens", "reward.answer_format", "eval.level_field"),
-  *("tools.", "rollout.environment", "rollout.max_observation_tokens"),
+  *("media.", "tools.", "rollout.environment", "rollout.max_observation_tokens"),
 )
 # What a run leaves if it stops before its first checkpoint. It may then start again.
 _LEFTOVERS = (

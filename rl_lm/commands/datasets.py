@@ -1,5 +1,6 @@
 """The data sets that a config names."""
 
+import dataclasses
 import hashlib
 import itertools
 import os
@@ -12,9 +13,11 @@ from ml_collections import ConfigDict
 from rl_lm import tasks
 from rl_lm.commands import names
 from rl_lm.data import read_examples
+from rl_lm.data.media import read_media
 from rl_lm.data.row_functions import RowFunction
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
+from rl_lm.media.marks import KINDS
 from rl_lm.retrieval import collection
 from rl_lm.rewards import WeightedReward
 from rl_lm.rollout.fitting import fitting as fitting
@@ -45,6 +48,11 @@ def read_source(
   return _read(config, source, split, function, reward, answer_field)
 
 
+def media_fields(config: ConfigDict) -> dict[str, str]:
+  """Returns the column of each kind of media that the config names one for."""
+  return {kind: name for kind in KINDS if (name := config.data[f"{kind}_field"])}
+
+
 def _rows_to_fit(config: ConfigDict, function: RowFunction) -> Examples:
   """Returns what the function makes of `data.train` before it is fitted."""
   if not config.data.train:
@@ -68,7 +76,7 @@ def _read(
   reward: WeightedReward | None = None,
   answer_field: str | None = None,
 ) -> Examples:
-  data = config.data
+  data, media = config.data, media_fields(config)
   if source.startswith("task:"):
     if answer_field and not function:
       raise UserError(f"{source} has only its answers to learn. Unset supervised.target_field.")
@@ -77,7 +85,10 @@ def _read(
     examples = tasks.generate(name, "".join(named) or split, count, levels=data.task.levels)
     if name.startswith("gym."):
       _check_gym(source, examples, reward, answer_field is not None)
-    return Examples(_rewritten(examples, function, answer_field) if function else examples)
+    return Examples(
+      dataclasses.replace(e, media=read_media(e.fields, media, "", e.id)) if media else e
+      for e in (_rewritten(examples, function, answer_field) if function else examples)
+    )
   graded = bool(reward and reward.needs_answer)
   writes = getattr(function, "writes_prompt", False)
   return read_examples(
@@ -90,6 +101,7 @@ def _read(
     row_filter=data.filter,
     columns=names.listed(data.columns),
     rows=collection.read_collection(source) if source.startswith(collection.PREFIX) else None,
+    media_fields=media,
   )
 
 
@@ -160,11 +172,13 @@ def fingerprint(*sets: Sequence[Example]) -> str:
   """Sums up the sets' contents, so that a resume can tell that they changed."""
   digest = hashlib.sha256()
   for example in itertools.chain(*sets):
-    digest.update(repr((example.prompt, example.answer, example.fields)).encode())
+    contents = (medium.digest for medium in example.media)
+    digest.update(repr((example.prompt, example.answer, example.fields, *contents)).encode())
   return f"{sum(map(len, sets))} rows, sha256 {digest.hexdigest()[:12]}"
 
 
 def _key(example: Example) -> str:
+  media = "".join([medium.digest for medium in example.media])
   if isinstance(example.prompt, str):
-    return example.prompt
-  return "\n".join([message.get("content", "") for message in example.prompt])
+    return media + example.prompt
+  return media + "\n".join([message.get("content", "") for message in example.prompt])

@@ -18,6 +18,7 @@ from rl_lm.model.architecture import Architecture, read_architecture
 from rl_lm.model.card import read_config
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.lora import choose_lora
+from rl_lm.model.senses import Senses, has_vision
 from rl_lm.model.tensor_files import has_weights
 from rl_lm.model.weights import save_by_module
 from rl_lm.types import PyTree
@@ -83,6 +84,8 @@ def _from_safetensors(name: str, place: str | Path) -> Source:
     card, config = read_config(place)
   except UserError as error:
     raise UserError(str(error).replace("model.name", "--base and --experts")) from None
+  if has_vision(config) or Senses.read(config).projectors:
+    raise UserError(f"{name} reads images or sound, and only models of text can be merged.")
   try:
     return Source(name, card, config, read_architecture(config), place)
   except UserError as error:

@@ -5,18 +5,21 @@ import os
 from pathlib import Path
 
 import jax
+from absl import logging
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import names
 from rl_lm.errors import UserError
+from rl_lm.media.encoders import Encoders, with_senses
 from rl_lm.memory import return_compilers_memory
 from rl_lm.mesh import make_meshes
 from rl_lm.model import lora
 from rl_lm.model.architecture import Architecture
 from rl_lm.model.card import ModelCard
 from rl_lm.model.decoder import Decoder
+from rl_lm.model.presets import architecture_of
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.model.vocabulary import load_grown, with_tokens
 from rl_lm.model.weights import DTYPES, load_weights
@@ -38,13 +41,21 @@ def open_model(
   return_compilers_memory()
   meshes, data = make_meshes(config.mesh), config.data
   card = open_card(config, trained)
-  run = make_run(config, card.arch, card.tokenizer, *meshes)
+  encoders = Encoders(card, config.media.cache)
+  if encoders.widths and not (data.image_field or data.video_field or data.audio_field):
+    logging.warning("The model reads media, but gets none. Name their column in data.image_field.")
+  run = make_run(config, card.arch, card.tokenizer, *meshes, encoders)
   wording = data.system_prompt, data.instruction, getattr(environment, "briefing", "")
-  return card, run, PromptEncoder(card.tokenizer, data.chat, *wording)
+  return card, run, PromptEncoder(card.tokenizer, data.chat, *wording, encoders)
 
 
 def make_run(
-  config: ConfigDict, arch: Architecture, tokenizer: Tokenizer, mesh: Mesh, sampler_mesh: Mesh
+  config: ConfigDict,
+  arch: Architecture,
+  tokenizer: Tokenizer,
+  mesh: Mesh,
+  sampler_mesh: Mesh,
+  encoders: Encoders | None = None,
 ) -> Run:
   """Returns a run with no weights. It touches no device."""
   model, rollout = config.model, config.rollout
@@ -64,6 +75,7 @@ def make_run(
     usual_rows=rollout.prompts_per_step * rollout.group_size,
     sampler_mesh=sampler_mesh,
     sampler_dtype=DTYPES[rollout.dtype or model.dtype],
+    encoders=encoders,
   )
 
 
@@ -72,10 +84,11 @@ def open_card(config: ConfigDict, trained: Workdir | None = None) -> ModelCard:
   model = config.model
   if trained:
     card, model = ModelCard.load(trained.model_card), trained.read_identity()["config"]["model"]
+    card = dataclasses.replace(card, vision=card.vision and model["name"])  # Frozen, so not saved.
   elif model.name == SCRATCH:
-    card = ModelCard.from_scratch(**model.scratch)
+    card = with_senses(ModelCard.from_scratch(**model.scratch), config.media)
   elif model.name:
-    card = ModelCard.load(model.name)
+    card = with_senses(ModelCard.load(model.name), config.media)
   else:
     raise UserError("No model is named. Pass --config.model.name=HUB_ID_OR_FOLDER.")
   if "lora" in model:
@@ -92,21 +105,30 @@ def prompt_limit(config: ConfigDict, run: Run) -> int:
 
 
 def initial_params(config: ConfigDict, run: Run) -> PyTree:
-  """Returns the weights of `model.name`, with new adapters if it has any, on the mesh."""
+  """Returns the weights of `model.name`, with any new adapters and projectors, on the mesh."""
   shardings = jax.tree.map(lambda leaf: leaf.sharding, run.abstract_params)
   key = jax.random.key(config.seed)
   if config.model.name == SCRATCH:
     return jax.jit(run.decoder.random_params, out_shardings=shardings)(key)
-  if config.model.new_tokens and not run.decoder.arch.lora.rank:
-    return load_grown(config.model.name, run.abstract_params, run.tokenizer, key)
-  base = load_weights(config.model.name, lora.detach(run.abstract_params)[1])
-  if not run.decoder.arch.lora.rank:
+  added = set(run.decoder.arch.projectors)
+  added -= set(architecture_of(config.model.name).projectors if added else ())
+
+  def new_and_stored(params: PyTree) -> tuple[PyTree, PyTree]:
+    new, stored = lora.detach(params)
+    return new | {f"{sense}_embed": stored.pop(f"{sense}_embed") for sense, _ in added}, stored
+
+  abstract = new_and_stored(run.abstract_params)[1]
+  if config.model.new_tokens:
+    base = load_grown(config.model.name, abstract, run.tokenizer, key)
+  else:
+    base = load_weights(config.model.name, abstract)
+  if not (run.decoder.arch.lora.rank or added):
     return base
 
-  def adapters(key: jax.Array) -> PyTree:  # The compiler drops the rest of the random model.
-    return lora.detach(run.decoder.random_params(key))[0]
+  def fresh(key: jax.Array) -> PyTree:  # The compiler drops the rest of the random model.
+    return new_and_stored(run.decoder.random_params(key))[0]
 
-  return lora.join(jax.jit(adapters, out_shardings=lora.detach(shardings)[0])(key), base)
+  return lora.join(jax.jit(fresh, out_shardings=new_and_stored(shardings)[0])(key), base)
 
 
 def training_sampling(config: ConfigDict, tokenizer: Tokenizer) -> SamplingParams:

@@ -194,6 +194,16 @@ def pair_limit(config: ConfigDict, *, training: bool = True) -> int:
   return config.rollout.max_new_tokens * any(getattr(x, "reads_pairs", False) for x in used)
 
 
+def check_keep_media(config: ConfigDict) -> None:
+  """Refuses a built-in that writes prompts of its own, and would leave the rows' media behind."""
+  for key in ("recipe", "rollout.source"):
+    if (name := config[key]) in BUILT_IN[key] and not hasattr(find(key, name), "keeps_media"):
+      raise UserError(
+        f"{key}={name} handles text alone. Use another, or unset data.image_field, "
+        "data.video_field and data.audio_field."
+      )
+
+
 def maker(
   config: ConfigDict, key: str, name: str, workdir: Workdir | None = None, **offered: Any
 ) -> Any:

@@ -121,6 +121,8 @@ def _prepare(
     raise UserError(
       "No data is named. Pass --config.data.train=FILE, tfds:NAME/SPLIT or task:NAME."
     )
+  if datasets.media_fields(config):
+    names.check_keep_media(config)
   grader = scorer if parts.grades_training else None
   examples = datasets.read_source(config, data.train, "train", grader) if data.train else Examples()
   test = datasets.read_sets(config, data.eval, "test", scorer)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from absl import logging
 
@@ -12,6 +12,7 @@ from rl_lm.data import selection, tfds
 from rl_lm.data.columns import Wanted, filter_column
 from rl_lm.data.files import find_files, read_file
 from rl_lm.data.filters import Condition, parse_filter
+from rl_lm.data.media import check_columns, read_media
 from rl_lm.data.pairs import has_pair_columns, preference_pair
 from rl_lm.data.row_functions import RowFunction
 from rl_lm.data.rows import Row
@@ -19,7 +20,8 @@ from rl_lm.data.splits import SPLITS
 from rl_lm.data.store import Examples
 from rl_lm.data.values import read_answer, read_prompt
 from rl_lm.errors import UserError
-from rl_lm.types import Example
+from rl_lm.media.marks import placed
+from rl_lm.types import Example, Medium
 
 _ROWS_THAT_SHOW_COLUMNS = 1000
 # Published sets have a few broken rows. More than this suggests the wrong column or a damaged file.
@@ -37,6 +39,7 @@ def read_examples(
   row_filter: str = "",
   columns: Sequence[str] = (),
   rows: Iterable[Row] | None = None,
+  media_fields: Mapping[str, str] | None = None,
 ) -> Examples:
   """Reads a whole data set, and raises a `UserError` with the file and line of a fault.
 
@@ -54,6 +57,7 @@ def read_examples(
     row_filter: Conditions that a row must meet, such as `level>=4 and type!=Geometry`.
     columns: The names for CSV and TSV files that have no header.
     rows: The rows of `source`, if it takes a reader of its own.
+    media_fields: The column of each kind of media that the rows have: `image`, `video`, `audio`.
   """
   source, wanted = os.fspath(source), Wanted(prompt_field, answer_field, require_answer)
   conditions = parse_filter(row_filter)
@@ -63,11 +67,8 @@ def read_examples(
   if row_function is preference_pair:  # It reads the prompt itself, to tell it from the responses.
     row_function = functools.partial(preference_pair, prompt_field=prompt_field)
     wanted = dataclasses.replace(wanted, prompt="prompt")
-  return Examples(
-    example
-    for path, label, table in tables
-    for example in _examples(path, label, table, wanted, is_readable, row_function, conditions)
-  )
+  how = wanted, is_readable, row_function, conditions, media_fields or {}
+  return Examples(example for table in tables for example in _examples(*table, *how))
 
 
 def _tables(
@@ -99,13 +100,15 @@ def _examples(
   is_readable: Callable[[str], bool],
   row_function: RowFunction | None,
   conditions: Sequence[Condition],
+  media_fields: Mapping[str, str],
 ) -> Iterator[Example]:
   rows = selection.changed(source, rows, row_function) if row_function else iter(rows)
   first = list(itertools.islice(rows, _ROWS_THAT_SHOW_COLUMNS))
   if not first:
     raise UserError(f"{source} has no rows. Give a data set with at least one.")
   prompt_name, answer_name = wanted.find(source, first)
-  rows = itertools.chain(first, rows)
+  check_columns(source, first, media_fields)
+  rows, folder = itertools.chain(first, rows), os.path.dirname(source)
   if conditions:
     conditions = [
       c._replace(column=filter_column(source, first, c.column, answer_name)) for c in conditions
@@ -114,13 +117,17 @@ def _examples(
   total, dropped, first_fault = 0, 0, ""
   for row in rows:
     total += 1
+    media: Sequence[Medium] = ()
     try:
-      prompt = read_prompt(row, prompt_name)
+      prompt = read_prompt(row, prompt_name, bool(media_fields))
+      if media_fields:
+        media = read_media(row.fields, media_fields, folder, f"{label}:{row.place}")
+        placed(prompt, media)  # Checks its marks.
       answer = read_answer(row, answer_name, wanted.require_answer) if answer_name else None
     except UserError as error:
       raise UserError(f"{source}:{row.place}: {error}") from None
     if not wanted.require_answer or (answer is not None and is_readable(answer)):
-      yield Example(f"{label}:{row.place}", prompt, answer, row.fields)
+      yield Example(f"{label}:{row.place}", prompt, answer, row.fields, media)
     elif (dropped := dropped + 1) == 1:
       fault = "missing or empty" if answer is None else f"unreadable ({answer[-60:]!r})"
       first_fault = f"{source}:{row.place}: the answer {answer_name!r} is {fault}"

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from rl_lm.buckets import bucket
+from rl_lm.media.encoders import Encoders, Inputs
 from rl_lm.types import NO_ID, Batch, Episode, Layout
 
 SMALLEST_ROW = 128
@@ -31,6 +32,7 @@ def pack(
   row_tokens: int,
   rows: int = 1,
   together: int = 1,
+  encoders: Encoders | None = None,
 ) -> Iterator[tuple[Batch, dict[int, tuple[int, slice]]]]:
   """Yields microbatches, each with the row and span of every episode in it, by episode index.
 
@@ -41,6 +43,7 @@ def pack(
     rows: Rows in a microbatch: one for each device along the data and fsdp axes.
     together: How many consecutive episodes, of one context, stay side by side as if they were one.
       They get consecutive ids, from a multiple of this number.
+    encoders: The model's, for contexts with media.
   """
   if len(episodes) % together or any(
     episode.context != episodes[i - i % together].context for i, episode in enumerate(episodes)
@@ -56,7 +59,7 @@ def pack(
     filled = smaller
   filled.sort(key=lambda row: -row.size)
   for start in range(0, len(filled), rows):
-    yield _lay_out(filled[start : start + rows], rows, episodes, weights)
+    yield _lay_out(filled[start : start + rows], rows, episodes, weights, encoders)
 
 
 def _fill_rows(episodes: Sequence[Episode], row_tokens: int, together: int) -> list[_Row]:
@@ -88,9 +91,10 @@ def _lay_out(
   row_count: int,
   episodes: Sequence[Episode],
   weights: Sequence[float] | np.ndarray,
+  encoders: Encoders | None,
 ) -> tuple[Batch, dict[int, tuple[int, slice]]]:
   shape = row_count, bucket(max(row.size for row in rows), SMALLEST_ROW)
-  inputs, targets, position = np.zeros((3, *shape), np.int32)
+  inputs, (targets, position) = Inputs(shape, encoders), np.zeros((2, *shape), np.int32)
   episode_id, prefix_id = np.full((2, *shape), NO_ID, np.int32)
   mask, weight = np.zeros(shape, bool), np.zeros(shape, np.float32)
   columns = {
@@ -104,16 +108,17 @@ def _lay_out(
       for index in indices:
         episode = episodes[index]
         at = r, slice(end, end := end + len(episode.tokens))
-        inputs[at], targets[at] = np.r_[episode.context[-1], episode.tokens[:-1]], episode.tokens
-        episode_id[at], prefix_id[at] = len(places), p
+        inputs.ids[at] = np.r_[episode.context[-1], episode.tokens[:-1]]
+        targets[at], episode_id[at], prefix_id[at] = episode.tokens, len(places), p
         position[at] = len(prefix) + np.arange(len(episode.tokens))
         mask[at], weight[at] = episode.chosen, weights[index] * episode.chosen
         for name, column in columns.items():
           column[at] = episode.columns[name]
         places[index] = at
     for p, prefix in enumerate(row.members):
+      inputs.write(r, end, prefix)
       at = r, slice(end, end := end + len(prefix))
-      inputs[at], prefix_id[at], position[at] = prefix, p, np.arange(len(prefix))
+      prefix_id[at], position[at] = p, np.arange(len(prefix))
   advantage = columns.pop("advantage", np.zeros(shape, np.float32))
   layout = Layout(episode_id, prefix_id, position)
-  return Batch(inputs, targets, layout, mask, weight, advantage, columns), places
+  return Batch(inputs.ids, targets, layout, mask, weight, advantage, columns, inputs.media), places

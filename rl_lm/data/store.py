@@ -1,10 +1,11 @@
 """Holds many examples in little memory."""
 
+import dataclasses
 import marshal
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
-from rl_lm.types import Example
+from rl_lm.types import Example, Medium
 
 
 class Examples(Sequence[Example]):
@@ -48,7 +49,8 @@ def _packed(examples: Sequence[Example]) -> list[Any]:
 
 
 def _pack(example: Example) -> bytes | Example:
-  parts: Any = (example.id, example.prompt, example.answer, example.fields)
+  media = map(dataclasses.astuple, example.media)
+  parts: Any = (example.id, example.prompt, example.answer, example.fields, *media)
   try:
     return marshal.dumps(parts)
   except ValueError:  # It holds a date, a decimal or the like.
@@ -56,4 +58,7 @@ def _pack(example: Example) -> bytes | Example:
 
 
 def _unpack(packed: bytes | Example) -> Example:
-  return Example(*marshal.loads(packed)) if isinstance(packed, bytes) else packed
+  if not isinstance(packed, bytes):
+    return packed
+  name, prompt, answer, fields, *media = marshal.loads(packed)
+  return Example(name, prompt, answer, fields, tuple(Medium(*m) for m in media) if media else ())

@@ -7,6 +7,7 @@ from typing import Any
 from rl_lm.errors import UserError
 from rl_lm.model.lora import Lora
 from rl_lm.model.rope import Rope, read_rope
+from rl_lm.model.senses import Senses, text_config
 
 NO_WINDOW = 2**30
 
@@ -49,6 +50,7 @@ class Architecture:
     norm_routing: Whether their weights are scaled to add up to 1.
     gpt2: Whether it has GPT-2's parts: learned positions, LayerNorm, one projection for queries,
       keys and values, and GELU with no gate.
+    projectors: Each sense whose encoder is another model's, with the width of its vectors.
   """
 
   vocab_size: int
@@ -71,6 +73,7 @@ class Architecture:
   active_experts: int = 0
   norm_routing: bool = False
   gpt2: bool = False
+  projectors: tuple[tuple[str, int], ...] = ()
   lora: Lora = dataclasses.field(default_factory=Lora)
 
   @property
@@ -92,18 +95,23 @@ class Architecture:
 def read_architecture(config: Mapping[str, Any]) -> Architecture:
   """Reads a parsed `config.json`, refusing anything that the decoder would compute wrongly."""
   try:
-    family = _supported_family(config)
-    if family == "gpt2":
-      return _gpt2(config)
-    _check_sizes(config)
-    arch = _architecture(config, family)
-    return _with_experts(arch, config) if family == "qwen3_moe" else arch
+    arch = _decoder(text_config(config))
+    return dataclasses.replace(arch, projectors=Senses.read(config).projectors)
   except UserError:
     raise
   except KeyError as error:
     raise UserError(f"The model's config.json lacks {error}. Fetch it again.") from None
   except (TypeError, ValueError, ArithmeticError) as error:
     raise UserError(f"The model's config.json has a bad value ({error}). Fetch it again.") from None
+
+
+def _decoder(config: Mapping[str, Any]) -> Architecture:
+  family = _supported_family(config)
+  if family == "gpt2":
+    return _gpt2(config)
+  _check_sizes(config)
+  arch = _architecture(config, family)
+  return _with_experts(arch, config) if family == "qwen3_moe" else arch
 
 
 def _check_sizes(config: Mapping[str, Any]) -> None:
@@ -197,7 +205,8 @@ def _supported_family(config: Mapping[str, Any]) -> str:
   if _CLASSES.get(family) not in classes:
     raise UserError(
       f"The architecture {', '.join(classes)} (model_type {family!r}) is not supported. "
-      f"Choose a model that is one of: {', '.join(_CLASSES.values())}."
+      f"Choose a model that is one of: {', '.join(_CLASSES.values())}, "
+      "Idefics3ForConditionalGeneration."
     )
   if config.get("quantization_config"):
     raise UserError("The model is quantized. Use its float32, bfloat16 or float16 version.")

@@ -13,6 +13,7 @@ from rl_lm.errors import UserError
 from rl_lm.model.architecture import Architecture, read_architecture
 from rl_lm.model.hub import fetch, is_file_name, read_json
 from rl_lm.model.lora import Lora, choose_lora, peft_config
+from rl_lm.model.senses import has_vision, write_processor
 from rl_lm.model.tokenizer import Tokenizer, byte_tokenizer
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
@@ -29,6 +30,7 @@ class ModelCard:
   Attributes:
     lora: The adapters that are added to it.
     base: The folder or hub id that those belong on, if there is one.
+    vision: For a vision-language model, the folder or hub id that holds its image encoder.
   """
 
   config: Mapping[str, Any]
@@ -36,6 +38,7 @@ class ModelCard:
   tokenizer: Tokenizer
   lora: Lora = dataclasses.field(default_factory=Lora)
   base: str | None = None
+  vision: str | None = None
 
   @property
   def arch(self) -> Architecture:
@@ -59,7 +62,12 @@ class ModelCard:
       generation = read_json(folder / "generation_config.json")
     tokenizer = Tokenizer.load(folder, [*_stop_ids(config), *_stop_ids(generation)])
     _check_tokenizer(name, tokenizer, arch)
-    return cls(config, generation, tokenizer)
+    if not has_vision(config):
+      return cls(config, generation, tokenizer)
+    tokenizer.takes_parts = True
+    if not tokenizer.has_chat_template and (path := folder / "chat_template.json").is_file():
+      tokenizer.backend.chat_template = read_json(path).get("chat_template")
+    return cls(config, generation, tokenizer, vision=str(name))
 
   @classmethod
   def from_scratch(cls, layers: int, width: int, heads: int) -> "ModelCard":
@@ -91,10 +99,12 @@ class ModelCard:
     write_config(folder, self.config, dtype)
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
     self.tokenizer.backend.save_pretrained(folder)
+    if self.vision:
+      write_processor(folder, self.vision, self.config)
     if self.lora.rank:
       (folder / "adapter").mkdir(exist_ok=True)
-      adapter = json.dumps(peft_config(self.lora, self.base, self.arch.gpt2), indent=2)
-      (folder / "adapter" / "adapter_config.json").write_text(adapter)
+      adapter = peft_config(self.lora, self.base, self.arch.gpt2, bool(self.vision))
+      (folder / "adapter" / "adapter_config.json").write_text(json.dumps(adapter, indent=2))
 
 
 def read_config(name: str | Path) -> tuple[Path, dict[str, Any]]:

@@ -6,7 +6,7 @@ reads off the weights, rows stay on their devices and each layer's weights come 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import flax.linen as nn
@@ -21,7 +21,7 @@ from rl_lm.model.block import Block, make_norm
 from rl_lm.model.products import KEPT
 from rl_lm.model.rope import rotate
 from rl_lm.programs import shared
-from rl_lm.types import PyTree
+from rl_lm.types import NO_ID, PyTree
 
 
 class Layer(NamedTuple):
@@ -69,7 +69,12 @@ class Decoder(nn.Module):
 
   @nn.compact
   def __call__(
-    self, inputs: jax.Array, positions: jax.Array, attend: Attend, cache: PyTree = None
+    self,
+    inputs: jax.Array,
+    positions: jax.Array,
+    attend: Attend,
+    cache: PyTree = None,
+    media: Mapping[str, jax.Array] | None = None,
   ) -> Forward:
     """Runs all layers.
 
@@ -78,11 +83,12 @@ class Decoder(nn.Module):
       positions: Shape [R, L].
       attend: The attention of every layer.
       cache: Handed from each layer's `attend` to the next.
+      media: By sense, an encoder's vectors [R, L, its width] where the id is NO_ID, and else 0.
     """
     arch, block = self.arch, Block(self.arch, self.dtype, parent=None)
     table = functools.partial(nn.Embed, arch.vocab_size, arch.width)
     x = look_up(table(name="embed").embedding, inputs) if inputs.ndim == 2 else inputs
-    x = x.reshape(-1, arch.width).astype(self.dtype)
+    x = self._with_media(x, inputs, media or {}).reshape(-1, arch.width).astype(self.dtype)
     if arch.gpt2:
       learned = nn.Embed(arch.context_length, arch.width, name="position_embed").embedding
       # Padding may lie past the context, and a NaN there would spread.
@@ -125,6 +131,24 @@ class Decoder(nn.Module):
     hidden = make_norm(arch, self.dtype, "norm")(out.hidden)
     hidden = meshes.constrain(mesh, hidden, rows)
     return out._replace(hidden=hidden.reshape(*positions.shape, arch.width))
+
+  @nn.nowrap
+  def _with_media(self, x: jax.Array, ids: jax.Array, media: Mapping[str, jax.Array]) -> jax.Array:
+    """A borrowed encoder's vectors are cut to length 1, and weigh the rows of a learned table.
+
+    As a table, that projector is left alone by ISO, which would fix its random spectrum.
+    """
+    projectors = {
+      sense: nn.Embed(width, self.arch.width, name=f"{sense}_embed").embedding
+      for sense, width in self.arch.projectors
+    }
+    x = jnp.where(ids[..., None] == NO_ID, 0, x) if media else x
+    for sense, vectors in media.items():
+      if sense in projectors:
+        unit = vectors * jax.lax.rsqrt(jnp.sum(vectors**2, -1, keepdims=True) + 1e-12)
+        vectors = unit @ projectors[sense]
+      x += vectors
+    return x
 
   @nn.nowrap
   def forward(self, params: PyTree, *args: Any) -> Forward:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rl_lm.errors import UserError, suggest
-from rl_lm.model.tensor_names import GPT2_MODULES
+from rl_lm.model.tensor_names import GPT2_MODULES, PROJECTORS
 from rl_lm.types import PyTree
 
 ADAPTERS = ("lora_a", "lora_b")
@@ -50,7 +50,9 @@ def initial_a(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
   return jax.random.uniform(key, shape, jnp.float32, -1, 1) * shape[0] ** -0.5
 
 
-def peft_config(lora: Lora, base: str | None, gpt2: bool = False) -> dict[str, Any]:
+def peft_config(
+  lora: Lora, base: str | None, gpt2: bool = False, vision: bool = False
+) -> dict[str, Any]:
   """Returns the `adapter_config.json` of adapters on the model `base`."""
   config = {
     "peft_type": "LORA",
@@ -65,6 +67,8 @@ def peft_config(lora: Lora, base: str | None, gpt2: bool = False) -> dict[str, A
   }
   if gpt2:
     config |= {"target_modules": [GPT2_MODULES[t] for t in lora.targets], "fan_in_fan_out": True}
+  if vision:  # Its image encoder has projections of the same names.
+    config["target_modules"] = rf".*text_model.*\.({'|'.join(lora.targets)})"
   return config
 
 
@@ -74,8 +78,9 @@ def split(params: PyTree) -> tuple[PyTree, PyTree]:
   adapters = {path: leaf for path, leaf in leaves.items() if path[-1] in ADAPTERS}
   if not adapters:
     return params, {}
-  frozen = {path: leaf for path, leaf in leaves.items() if path not in adapters}
-  return unflatten_dict(adapters), unflatten_dict(frozen)
+  trained = adapters | {path: leaf for path, leaf in leaves.items() if path[0] in PROJECTORS}
+  frozen = {path: leaf for path, leaf in leaves.items() if path not in trained}
+  return unflatten_dict(trained), unflatten_dict(frozen)
 
 
 def detach(params: PyTree) -> tuple[PyTree, PyTree]:

@@ -1,6 +1,7 @@
 """A model's safetensors files, read a slice at a time and written a tensor at a time.
 
-To callers every projection is [out, in], although GPT-2's files hold theirs transposed.
+To callers every projection is [out, in], although GPT-2's files hold theirs transposed. A
+vision-language model's decoder is read under the names of a plain one.
 """
 
 import json
@@ -15,6 +16,7 @@ import safetensors
 
 from rl_lm.errors import UserError
 from rl_lm.model.hub import fetch, is_file_name, read_json
+from rl_lm.model.senses import TEXT_TENSORS
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
@@ -71,7 +73,7 @@ def read_headers(name: str | Path) -> dict[str, Stored]:
         stored |= _by_expert(Stored(path, tensor, shape, header.get_dtype()))
   if "wte.weight" in stored:  # OpenAI's own GPT-2 files name the trunk's tensors from within it.
     return {f"transformer.{tensor}": found for tensor, found in stored.items()}
-  return stored
+  return {tensor.replace(TEXT_TENSORS, "model.", 1): found for tensor, found in stored.items()}
 
 
 def write_model(

@@ -8,7 +8,10 @@ from rl_lm.types import PyTree
 # (a leaf's path, the tensor's layer and expert as far as it has them) -> its name.
 Naming: TypeAlias = Callable[[tuple[str, ...], Sequence[int]], str]
 
+# Ours alone: transformers loads the rest of such a model, and warns of these.
+PROJECTORS = {"image_embed": "image_projector", "audio_embed": "audio_projector"}
 GPT2_MODULES = {
+  **PROJECTORS,
   "embed": "transformer.wte",
   "position_embed": "transformer.wpe",
   "input_layernorm": "ln_1",
@@ -22,6 +25,7 @@ GPT2_MODULES = {
   "score": "score",
 }
 _OUTER_MODULES = {
+  **PROJECTORS,
   "embed": "model.embed_tokens",
   "norm": "model.norm",
   "lm_head": "lm_head",

@@ -40,7 +40,8 @@ def batch_stats(
 
   The weights of `heads` are `params["heads"]`.
   """
-  out = decoder.forward(params, batch.inputs, batch.layout.position, attention(batch.layout))
+  attend = attention(batch.layout)
+  out = decoder.forward(params, batch.inputs, batch.layout.position, attend, None, batch.media)
   sampler = None
   if sampler_head is not None:
     sampler = Readout(jnp.asarray(batch.columns["sampler_hidden"]), sampler_head)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rl_lm.errors import UserError
+from rl_lm.model.senses import MARK
 from rl_lm.types import Messages
 
 _DATE_CALL = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
@@ -22,12 +23,14 @@ class Tokenizer:
   Attributes:
     backend: The transformers tokenizer.
     stop_ids: The tokenizer's end token, then those that the model's files name.
+    takes_parts: Whether its chat template reads a message as a list of texts and images.
   """
 
   def __init__(self, backend: Any, stop_ids: Iterable[int] = ()) -> None:
     self.backend = backend
     candidates = (backend.eos_token_id, *stop_ids)
     self.stop_ids = tuple(dict.fromkeys(i for i in candidates if i is not None))
+    self.takes_parts = False
     self._adds_bos = backend.encode("a")[0] == backend.bos_token_id
 
   @classmethod
@@ -58,12 +61,13 @@ class Tokenizer:
     """Encodes text that continues a sequence: no token is added."""
     return tuple(self.backend.encode(text, add_special_tokens=False, verbose=False))
 
-  def encode_prompt(self, prompt: str | Messages) -> tuple[int, ...]:
-    """Encodes text as it is, or messages through the chat template, ready for the reply.
+  def prompt_text(self, prompt: str | Messages) -> str:
+    """Returns text as it is, or messages through the chat template, ready for the reply."""
+    return self._text(prompt, open_reply=True)
 
-    If the tokenizer uses a beginning token, the result starts with exactly one.
-    """
-    ids, bos = self.encode(self._text(prompt, open_reply=True)), (self.backend.bos_token_id,)
+  def encode_prompt(self, prompt: str | Messages) -> tuple[int, ...]:
+    """Encodes `prompt_text`. If the tokenizer uses a beginning token, that comes first, once."""
+    ids, bos = self.encode(self.prompt_text(prompt)), (self.backend.bos_token_id,)
     return bos + ids if self._adds_bos and ids[:1] != bos else ids
 
   def encode_response(self, prompt: str | Messages, response: str) -> tuple[int, ...]:
@@ -71,7 +75,7 @@ class Tokenizer:
 
     A chat template may put words of its own round a reply, and end it with a token of its own.
     """
-    asked, written = self._text(prompt, open_reply=True), response
+    asked, written = self.prompt_text(prompt), response
     if not isinstance(prompt, str):
       chat = self._text([*prompt, {"role": "assistant", "content": response}])
       if chat.startswith(asked):  # Some templates write a past turn otherwise than an open one.
@@ -142,9 +146,16 @@ class Tokenizer:
     if not self.has_chat_template:
       raise UserError("The prompt is a chat, but the model's tokenizer has no chat template.")
     template = _with_fixed_date(self.backend.get_chat_template())
+    if self.takes_parts:
+      prompt = [{**message, "content": _parts(message.get("content") or "")} for message in prompt]
     return self.backend.apply_chat_template(
       list(prompt), chat_template=template, tokenize=False, add_generation_prompt=open_reply
     )
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+  pieces = [piece for piece in re.split(f"({MARK})", content) if piece] or [""]
+  return [{"type": "image"} if p == MARK else {"type": "text", "text": p} for p in pieces]
 
 
 def as_plain_text(prompt: str | Messages) -> str:

@@ -30,6 +30,8 @@ def with_tokens(card: ModelCard, tokens: Sequence[str]) -> ModelCard:
   known = card.tokenizer.backend.get_vocab()
   if not (new := [token for token in dict.fromkeys(tokens) if token not in known]):
     return card
+  if card.vision:
+    raise UserError("model.new_tokens cannot grow a vision-language model. Name a model of text.")
   if card.lora.rank:
     raise UserError(
       f"model.new_tokens adds {len(new)} tokens, which could learn nothing, as LoRA freezes the "

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from rl_lm import hosts
 from rl_lm.errors import UserError
 from rl_lm.model import lora
+from rl_lm.model.senses import TEXT_TENSORS, VISION_TENSORS
 from rl_lm.model.tensor_files import SHARD_BYTES, Stored, read_headers, write_file, write_model
 from rl_lm.model.tensor_names import Naming, naming_of
 from rl_lm.types import PyTree
@@ -66,20 +68,30 @@ def load_weights(name: str | Path, abstract: PyTree) -> PyTree:
 
 
 def save_weights(
-  folder: Path | None, params: PyTree, dtype: str = "float32", shard_bytes: int = SHARD_BYTES
+  folder: Path | None,
+  params: PyTree,
+  dtype: str = "float32",
+  shard_bytes: int = SHARD_BYTES,
+  vision: str | None = None,
 ) -> None:
   """Writes `params` into `folder`, as one file or as shards of about `shard_bytes`.
 
   Adapters are merged into their kernels, and also written alone, in float32, into `adapter/`.
   Every host calls it, with `folder=None` if it is to write nothing. One tensor is held at a time.
+  `vision` names the vision-language model whose decoder this is. Its image encoder is copied.
   """
   adapters, base = lora.detach(params)
-  places = _places(base, naming_of(base))
-  apart = _places(lora.split(adapters)[0], naming_of(base), prefix="base_model.model.")
+  naming = _in_text_model(naming_of(base)) if vision else naming_of(base)
+  places = _places(base, naming)
+  apart = _places(lora.split(adapters)[0], naming, prefix="base_model.model.")
+  stored = read_headers(vision) if vision else {}
+  copied = {name: found for name, found in stored.items() if name.startswith(VISION_TENSORS)}
   tensors = _gather(flatten_dict(params), [*places.values(), *apart.values()])
   try:
     if folder is not None:
-      write_model(folder, _shapes(places), DTYPES[dtype], tensors, shard_bytes)
+      shapes = {name: found.shape for name, found in copied.items()} | _shapes(places)
+      everything = itertools.chain((found.read() for found in copied.values()), tensors)
+      write_model(folder, shapes, DTYPES[dtype], everything, shard_bytes)
       if apart:
         write_file(folder / "adapter/adapter_model.safetensors", _shapes(apart), "float32", tensors)
   except OSError:
@@ -107,6 +119,10 @@ def save_by_module(folder: Path, abstract: PyTree, load: Callable[[PyTree], PyTr
 def tensor_shapes(abstract: PyTree) -> dict[str, tuple[int, ...]]:
   """Returns the names and shapes that Hugging Face has for a tree's weights, adapters apart."""
   return _shapes(_places(lora.detach(abstract)[1], naming_of(abstract)))
+
+
+def _in_text_model(naming: Naming) -> Naming:
+  return lambda path, index: re.sub(r"^model\.", TEXT_TENSORS, naming(path, index))
 
 
 def _gather(
@@ -193,7 +209,8 @@ def check_headers(name: str | Path, stored: Mapping[str, Stored], abstract: PyTr
       )
     if found.dtype not in ("F64", "F32", "F16", "BF16"):
       raise UserError(f"{tensor} of {name} is {found.dtype}. Use the model's unquantized version.")
-  return [tensor for tensor in stored if tensor not in shapes and not tensor.endswith(_BUFFERS)]
+  others = (name for name in stored if name not in shapes and not name.endswith(_BUFFERS))
+  return [name for name in others if not name.startswith(VISION_TENSORS)]
 
 
 def warn_of_unused(name: str | Path, unused: Sequence[str]) -> None:

@@ -18,6 +18,9 @@ def rlvr(job: Job) -> dict[str, Any]:
   return job.finish()
 
 
+vars(rlvr).update(keeps_media=True)
+
+
 def warm_start(job: Job) -> None:
   """Gives the run its policy: `model.name`, after the supervised stage if that has any steps."""
   config, run = job.config, job.run

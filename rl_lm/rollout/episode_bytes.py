@@ -12,7 +12,7 @@ import msgpack
 import numpy as np
 
 from rl_lm.errors import UserError
-from rl_lm.types import Episode, Example, Outcome, Score
+from rl_lm.types import Episode, Example, MediaToken, Medium, Outcome, Score
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -52,6 +52,8 @@ _TYPES: list[tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = [
   ),
   (decimal.Decimal, str, decimal.Decimal),
   (uuid.UUID, str, uuid.UUID),
+  (Medium, _fields, lambda fields: Medium(**fields)),
+  (MediaToken, lambda x: [x.medium, x.place], lambda parts: MediaToken(*parts)),
 ]
 
 
@@ -77,7 +79,8 @@ def from_bytes(content: bytes) -> Any:
 
 
 def _write(value: Any) -> msgpack.ExtType:
-  for code, (kind, write, _) in enumerate(_TYPES):
-    if isinstance(value, kind):
-      return msgpack.ExtType(code, to_bytes(write(value)))
+  for fits in (lambda kind: type(value) is kind, lambda kind: isinstance(value, kind)):
+    for code, (kind, write, _) in enumerate(_TYPES):
+      if fits(kind):
+        return msgpack.ExtType(code, to_bytes(write(value)))
   raise TypeError(f"a {type(value).__name__}")

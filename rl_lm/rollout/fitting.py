@@ -112,7 +112,7 @@ def _doubtful(examples: Examples, encode: PromptEncoder, limit: int) -> Iterator
       roles = tuple([message["role"] for message in example.prompt])
       sure = roles in orders and _size(example) + per_message * len(roles) <= limit
       orders.add(roles)
-    if not sure:
+    if example.media or not sure:
       yield index
 
 

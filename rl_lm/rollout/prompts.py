@@ -7,6 +7,7 @@ import re
 from absl import logging
 
 from rl_lm.errors import UserError
+from rl_lm.media.encoders import Encoders
 from rl_lm.model.tokenizer import Tokenizer, as_plain_text
 from rl_lm.types import Example, Messages
 
@@ -23,6 +24,7 @@ class PromptEncoder:
     system_prompt: Goes first, unless the prompt has a system message of its own.
     instruction: Follows the last user message.
     briefing: What an environment adds to the system message, such as its tools.
+    encoders: The model's, for examples with media.
   """
 
   tokenizer: Tokenizer
@@ -30,10 +32,15 @@ class PromptEncoder:
   system_prompt: str = ""
   instruction: str = ""
   briefing: str = ""
+  encoders: Encoders | None = None
 
   def __call__(self, example: Example) -> tuple[int, ...]:
     try:
-      return self.tokenizer.encode_prompt(self.worded(example.prompt))
+      if not example.media:
+        return self.tokenizer.encode_prompt(self.worded(example.prompt))
+      if self.encoders is None:
+        raise UserError("it has media, which this model does not read.")
+      return self.encoders.encode_prompt(self.tokenizer, self.worded(example.prompt), example.media)
     except Exception as error:  # A chat template may raise anything at a chat it dislikes.
       raise UserError(f"{example.id}: cannot encode the prompt: {error}") from error
 

@@ -16,6 +16,8 @@ class UniformSource:
   Its place follows from the step alone, so a resumed run cannot lose it.
   """
 
+  keeps_media = True
+
   def __init__(self, examples: Sequence[Example], stream: Stream = Stream.PROMPT_ORDER) -> None:
     self._examples, self._stream = examples, stream
     self._order = functools.lru_cache(maxsize=16)(self._shuffle)  # Each refill has its own.

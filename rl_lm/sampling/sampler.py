@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from rl_lm import hosts
 from rl_lm import mesh as meshes
 from rl_lm.buckets import bucket
+from rl_lm.media.encoders import Encoders, Inputs
 from rl_lm.memory import return_freed_memory
 from rl_lm.model.attention import BLOCK
 from rl_lm.model.decoder import Decoder
@@ -40,6 +41,7 @@ class Sampler:
     max_rows: The most responses in progress at once. It bounds the cache's memory.
     usual_rows: Calls with fewer requests than this, such as refills, are padded to a power of two,
       so that each count does not compile programs of its own.
+    encoders: The model's, for prompts with media.
   """
 
   def __init__(
@@ -49,8 +51,9 @@ class Sampler:
     decode: Callable[[Sequence[int]], str],
     max_rows: int = 64,
     usual_rows: int = 0,
+    encoders: Encoders | None = None,
   ) -> None:
-    self._usual_rows = usual_rows
+    self._usual_rows, self._encoders = usual_rows, encoders
     self._decoder, self._mesh, self._decode_text, self._max_rows = decoder, mesh, decode, max_rows
     self._devices = meshes.device_count(mesh, meshes.ROWS)
     self._cast = functools.partial(cast_matrices, dtype=decoder.dtype)
@@ -178,10 +181,11 @@ class Sampler:
       count = full if len(waiting) >= full else self._devices
       # A device with no prompt of its own repeats one.
       slots, waiting = np.resize(waiting[:count], count).astype(np.int32), waiting[count:]
-      tokens = np.zeros((count, prefixes.keys.shape[3]), np.int32)
-      for row, slot in zip(tokens, slots.tolist(), strict=True):
-        row[: len(by_slot[slot])] = by_slot[slot]
-      prefixes = self._programs.prefill(params, prefixes, tokens, slots)
+      inputs = Inputs((count, prefixes.keys.shape[3]), self._encoders)
+      for row, slot in enumerate(slots.tolist()):
+        inputs.write(row, 0, by_slot[slot])
+      media = meshes.shard_rows(self._mesh, inputs.media)
+      prefixes = self._programs.prefill(params, prefixes, inputs.ids, slots, media)
     return prefixes
 
   def _prefill_batch(self, prefixes: Cache) -> int:
@@ -213,10 +217,10 @@ class _Programs:
     self.lengthen = jax.jit(self._lengthen_program, static_argnums=1)
 
   def _prefill_program(
-    self, params: PyTree, prefixes: Cache, tokens: jax.Array, slots: jax.Array
+    self, params: PyTree, prefixes: Cache, tokens: jax.Array, slots: jax.Array, media: PyTree = None
   ) -> Cache:
-    attention = attention_for(self._decoder, self._mesh)
-    return self._pin(steps.prefill(self._decoder, attention, params, prefixes, tokens, slots))
+    model = self._decoder, attention_for(self._decoder, self._mesh), params
+    return self._pin(steps.prefill(*model, prefixes, tokens, slots, media))
 
   def _decode_program(
     self,

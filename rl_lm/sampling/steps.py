@@ -5,6 +5,7 @@ of the decode batch points at a slot, and keeps only its response's in the row c
 both are cut by slots or rows and by heads, and only queries and their results travel.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -81,6 +82,7 @@ def prefill(
   prefixes: Cache,
   tokens: jax.Array,
   slots: jax.Array,
+  media: Mapping[str, jax.Array] | None = None,
 ) -> Cache:
   """Writes the keys and values of `tokens` [N, P], padded on the right, into `slots` [N]."""
   mesh = meshes.mesh_of(prefixes.keys)
@@ -96,7 +98,7 @@ def prefill(
 
     return causal(q, k, v, layer, jax.tree.map(write, cache, Cache(k, v)))
 
-  return decoder.forward(params, tokens, positions, attend, prefixes).cache
+  return decoder.forward(params, tokens, positions, attend, prefixes, media).cache
 
 
 def decode(

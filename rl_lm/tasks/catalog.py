@@ -9,6 +9,7 @@ from rl_lm.data.splits import SPLITS
 from rl_lm.errors import UserError, choose, suggest
 from rl_lm.tasks import (
   arithmetic,
+  colours,
   counting,
   dafny_chains,
   findings,
@@ -46,6 +47,7 @@ TASKS: Mapping[str, Task] = {
   "sum_choices": Task(arithmetic.sum_choices, (1, 2, 3), range(1, 101)),
   "sum_pairs": Task(arithmetic.sum_pairs, (1, 2, 3), range(1, 101)),
   "counting": Task(counting.letter_counts, (5, 10, 14, 20, 28, 40, 80), range(2, 201)),
+  "colours": Task(colours.pictures, (4,), range(2, len(colours.COLOURS) + 1)),
   "stories": Task(stories.retellings, (6,), range(2, 7)),
   "findings": Task(findings.cases, (6,), range(2, 27)),
   "dafny_chains": Task(dafny_chains.chains, (2, 3, 4, 5), range(1, 6)),

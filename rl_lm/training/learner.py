@@ -106,7 +106,8 @@ class Learner:
     episodes = [episodes[i] for i in needed]
     gradient = self._joined({name: update.zeros() for name, update in self.updates.items()})
     params, together, results, places = self._joined(run.params), self.objective.together, [], []
-    for batch, place in pack(episodes, weights[needed], run.row_tokens, run.rows, together):
+    packed = pack(episodes, weights[needed], run.row_tokens, run.rows, together, run.encoders)
+    for batch, place in packed:
       gradient, result = self._accumulate(
         gradient, params, shard_rows(run.mesh, batch), coefficients, sampler_head
       )

@@ -87,6 +87,7 @@ def sample_record(episode: Episode) -> dict[str, Any]:
     "reward": score.total,
     "parts": dict(score.parts),
     "outcome": score.outcome,
+    **({"media": [medium.name for medium in example.media]} if example.media else {}),
     **({"messages": list(episode.messages)} if episode.messages else {}),
     **({"off_policy": True} if episode.off_policy else {}),
     **({"set_aside": True} if episode.set_aside else {}),

@@ -14,6 +14,7 @@ from rl_lm import hosts
 from rl_lm.data.packing import pack
 from rl_lm.errors import UserError
 from rl_lm.handover import hand_over
+from rl_lm.media.encoders import Encoders
 from rl_lm.mesh import ROWS, abstract_weights, device_count, shard_rows, weight_shardings
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.fused_attention import attention_for
@@ -38,6 +39,7 @@ class Run:
     temperature: At which log-probs are taken.
     row_tokens: The token budget of a microbatch on each device.
     generator: What samples. It runs `sampler_decoder` on `sampler_mesh`.
+    encoders: The model's frozen encoders of media.
     workers: Those that are sampling and scoring ahead.
     source: The prompt source of the stage that is running.
   """
@@ -55,10 +57,11 @@ class Run:
     usual_rows: int = 0,
     sampler_mesh: Mesh | None = None,
     sampler_dtype: Any = None,
+    encoders: Encoders | None = None,
   ) -> None:
     self.decoder, self.tokenizer, self.mesh = decoder, tokenizer, mesh
     self.seed, self.temperature, self.row_tokens = seed, temperature, row_tokens
-    self.rows = device_count(mesh, ROWS)
+    self.rows, self.encoders = device_count(mesh, ROWS), encoders
     self.abstract_params = abstract_weights(mesh, decoder.abstract_params())
     self.step = self._steps_ahead = 0
     self.params: dict[str, PyTree] = {}
@@ -68,7 +71,7 @@ class Run:
     self.sampler_decoder = decoder.clone(dtype=sampler_dtype or decoder.dtype)
     decode = functools.partial(tokenizer.decode, keep_special=True)
     self.generator: Generator = Sampler(
-      self.sampler_decoder, self.sampler_mesh, decode, max_rows, usual_rows
+      self.sampler_decoder, self.sampler_mesh, decode, max_rows, usual_rows, encoders
     )
     self.workers: list[Worker] = []
     self.source: PromptSource | None = None
@@ -171,7 +174,8 @@ class Run:
     self.check_fit(episodes)
     bare = [dataclasses.replace(episode, columns={}) for episode in episodes]
     found: dict[str, list[Any]] = {}
-    for batch, places in pack(bare, np.zeros(len(bare)), self.row_tokens, self.rows):
+    packed = pack(bare, np.zeros(len(bare)), self.row_tokens, self.rows, encoders=self.encoders)
+    for batch, places in packed:
       for name, values in hosts.fetch(program(shard_rows(self.mesh, batch))).items():
         masked, column = np.where(batch.mask, values, 0), found.setdefault(name, [None] * len(bare))
         for index, place in places.items():

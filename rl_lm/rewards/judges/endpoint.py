@@ -25,7 +25,7 @@ from rl_lm.rewards.judges.interface import (
   check_verdicts,
   seeds_for,
 )
-from rl_lm.rewards.judges.quoting import without_template_tokens
+from rl_lm.rewards.judges.messages import as_sent
 from rl_lm.rewards.judges.verdicts import Token, read_probabilities
 
 T = TypeVar("T")
@@ -121,13 +121,7 @@ class EndpointJudge:
   def _body(self, prompt: Prompt, **settings: Any) -> _Body:
     if isinstance(prompt, str):
       return {"model": self._options.model, "prompt": prompt, **settings}
-    messages = [
-      {**m, "content": without_template_tokens(m["content"])}
-      if isinstance(m.get("content"), str)
-      else dict(m)
-      for m in prompt
-    ]
-    return {"model": self._options.model, "messages": messages, **settings}
+    return {"model": self._options.model, "messages": list(map(as_sent, prompt)), **settings}
 
   def _answers(
     self,

@@ -8,7 +8,8 @@ import numpy as np
 
 from rl_lm.types import Messages
 
-# Text is continued as it is. Messages go through the model's chat template.
+# Text is continued as it is. Messages go through the model's chat template. One may have `media`,
+# a sequence of `Medium`, which come before its text.
 Prompt: TypeAlias = str | Messages
 Seed: TypeAlias = Sequence[int]
 

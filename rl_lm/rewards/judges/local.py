@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from rl_lm import hosts
 from rl_lm.data.packing import pack
 from rl_lm.errors import UserError
 from rl_lm.judge_options import JudgeOptions
+from rl_lm.media.encoders import Encoders
+from rl_lm.media.marks import without_marks
 from rl_lm.mesh import abstract_weights, make_mesh, shard_rows
 from rl_lm.model.card import ModelCard
 from rl_lm.model.decoder import Decoder
@@ -49,6 +52,7 @@ class LocalJudge:
 
   Attributes:
     tokenizer: The model's.
+    encoders: Likewise.
   """
 
   needs_timeout = False  # It cannot hang, and a limit would tie the scores to the machine's speed.
@@ -63,6 +67,7 @@ class LocalJudge:
       scratch = self._name == _SCRATCH
       card = ModelCard.from_scratch(2, 32, 4) if scratch else ModelCard.load(self._name)
       self._decoder = Decoder(card.arch, DTYPES[options.dtype])
+      self.encoders = Encoders(card, options.cache)
       if not scratch:
         check_headers(self._name, read_headers(self._name), self._decoder.abstract_params())
     except UserError as error:
@@ -75,9 +80,8 @@ class LocalJudge:
       self.tokenizer.backend.chat_template = "{% set enable_thinking = false %}" + template
     with hosts.alone():
       self._mesh = make_mesh(devices=[devices[options.device]])
-    self._sampler = Sampler(
-      self._decoder, self._mesh, lambda ids: self.tokenizer.decode(ids, True), _MAX_ROWS
-    )
+    decode = functools.partial(self.tokenizer.decode, keep_special=True)
+    self._sampler = Sampler(self._decoder, self._mesh, decode, _MAX_ROWS, encoders=self.encoders)
     self._params: PyTree = None
     self._lock = threading.Lock()
 
@@ -163,14 +167,23 @@ class LocalJudge:
 
   def _encode(self, prompt: Prompt, reply_tokens: int) -> tuple[int, ...] | Failure:
     try:
+      media = [] if isinstance(prompt, str) else [x for m in prompt for x in m.get("media", ())]
       if not isinstance(prompt, str):
-        prompt = [{**m, "content": without_tokens(m["content"], self._markers)} for m in prompt]
+        prompt = [{**m, "content": self._content(m, bool(media))} for m in prompt]
         if not self.tokenizer.has_chat_template:
           prompt = "".join(f"{message['content']}\n\n" for message in prompt)
-      ids = self.tokenizer.encode_prompt(prompt)
+      if media:
+        ids = self.encoders.encode_prompt(self.tokenizer, prompt, media)
+      else:
+        ids = self.tokenizer.encode_prompt(prompt)
     except Exception as error:  # A chat template may raise anything at a chat it dislikes.
       return Failure(f"{self._name} cannot encode the prompt: {error!r}")
     return self._too_long(ids, reply_tokens) or ids
+
+  def _content(self, message: Mapping[str, Any], marked: bool) -> str:
+    text = without_tokens(message["content"], self._markers)
+    marks = "".join(f"<{medium.kind}>" for medium in message.get("media", ()))
+    return marks + without_marks(text) if marked else text
 
   def _too_long(self, ids: Sequence[int], reply_tokens: int) -> Failure | None:
     room = self._decoder.arch.context_length - reply_tokens
@@ -199,7 +212,7 @@ class LocalJudge:
       for ids in spellings
     ]
     program, found = shared(_logprob_program, self._decoder, self._mesh), np.zeros(len(episodes))
-    for batch, places in pack(episodes, found.copy(), _ROW_TOKENS, together=len(spellings)):
+    for batch, places in pack(episodes, found.copy(), _ROW_TOKENS, 1, len(spellings), self.encoders):
       logprobs = np.asarray(program(params, shard_rows(self._mesh, batch)))
       for index, place in places.items():
         found[index] = logprobs[place].sum()

@@ -1,0 +1,54 @@
+"""Reads the images, videos and sounds that a row names or holds."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rl_lm.data.columns import get, is_blank
+from rl_lm.data.rows import Row
+from rl_lm.errors import UserError, suggest
+from rl_lm.media import files
+from rl_lm.types import Medium
+
+
+def check_columns(source: str, rows: Sequence[Row], columns: Mapping[str, str]) -> None:
+  """Refuses a file in which none of the first rows has any of the columns, given by kind."""
+  if columns and all(get(row.fields, name) is None for row in rows for name in columns.values()):
+    (kind, name), *_ = columns.items()
+    raise UserError(
+      f"{source} has no column {name!r}, which data.{kind}_field names. "
+      f"{suggest(name, rows[0].fields)}"
+    )
+
+
+def read_media(
+  fields: Mapping[str, Any], columns: Mapping[str, str], folder: str, where: str
+) -> tuple[Medium, ...]:
+  """Returns a row's media.
+
+  Args:
+    fields: Its columns.
+    columns: For each kind, the one that holds a path, `{"bytes": ...}` or a list of those.
+    folder: Where relative paths start.
+    where: The row's id, which is the name of a medium that it holds whole.
+  """
+  return tuple(
+    medium
+    for kind, name in columns.items()
+    for medium in _media(kind, get(fields, name), folder, f"in {name!r} of {where}")
+  )
+
+
+def _media(kind: str, value: Any, folder: str, name: str) -> Iterator[Medium]:
+  match value:
+    case _ if is_blank(value):
+      pass
+    case (bytes(content) | {"bytes": bytes(content)}) if content:
+      yield files.from_bytes(kind, name, content)
+    case str(path) | {"path": str(path)}:
+      yield files.from_file(kind, os.path.abspath(os.path.join(folder, os.path.expanduser(path))))
+    case [*items]:
+      for item in items:
+        yield from _media(kind, item, folder, name)
+    case _:
+      raise UserError(f"The {kind} {name} is {value!r:.60}. Give a file's path, or its bytes.")

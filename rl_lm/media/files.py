@@ -1,0 +1,111 @@
+"""Finds and decodes media files. Every fault is a `UserError` that names the file."""
+
+import contextlib
+import hashlib
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rl_lm.errors import UserError
+from rl_lm.types import Medium
+
+# Other formats can run a program, as EPS does, or name further files and addresses, as playlists do.
+_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+_CONTAINERS = "wav,flac,mp3,ogg,aiff,aac,mov,mp4,m4a,matroska,webm,avi,gif,apng,mpeg,mpegts"
+
+
+def from_file(kind: str, path: str | Path) -> Medium:
+  """Returns the medium in a file, which is read again when it is decoded."""
+  return Medium(kind, str(path), _digest(kind, _read(kind, path)))
+
+
+def from_bytes(kind: str, name: str, content: bytes) -> Medium:
+  """Returns a medium that a row holds whole."""
+  return Medium(kind, name, _digest(kind, content), content)
+
+
+def content_of(medium: Medium) -> bytes:
+  """Returns the file's bytes."""
+  content = medium.content or _read(medium.kind, medium.name)
+  if _digest(medium.kind, content) != medium.digest:
+    raise UserError(f"The {medium.kind} {medium.name} has changed since it was read. Put it back.")
+  return content
+
+
+def image_of(medium: Medium) -> Any:
+  """Returns a Pillow image, turned upright."""
+  from PIL import Image, ImageOps
+
+  with _decoding(medium) as stream:
+    image = Image.open(stream, formats=_IMAGE_FORMATS)
+    image.load()
+    return ImageOps.exif_transpose(image)
+
+
+def frames_of(medium: Medium, count: int) -> list[Any]:
+  """Returns the middle frame of each of `count` equal parts, or all of a shorter video's."""
+  with _opened(medium, "video") as frames:
+    total = sum(1 for _ in frames)
+  wanted = {(2 * part + 1) * total // (2 * count) for part in range(count)}
+  with _opened(medium, "video") as frames:
+    if not total:
+      raise ValueError("it has no frames")
+    return [frame.to_image() for number, frame in enumerate(frames) if number in wanted]
+
+
+def sound_of(medium: Medium, rate: int) -> np.ndarray:
+  """Returns the mean of the channels, from -1 to 1, at `rate` samples a second."""
+  with _opened(medium, "audio") as frames:
+    resampler = _av().AudioResampler("fltp", rate=rate)
+    parts = [part.to_ndarray() for frame in (*frames, None) for part in resampler.resample(frame)]
+    if not parts:
+      raise ValueError("it has no sound")
+    if not np.isfinite(sound := np.concatenate(parts, axis=1).mean(0)).all():
+      raise ValueError("it holds NaN or infinity")
+    return sound
+
+
+@contextlib.contextmanager
+def _opened(medium: Medium, track: str) -> Iterator[Iterator[Any]]:
+  av, options = _av(), {"format_whitelist": _CONTAINERS}
+  with _decoding(medium) as stream, av.open(stream, container_options=options) as container:
+    if not (tracks := getattr(container.streams, track)):
+      raise ValueError(f"it has no {track} track")
+    yield container.decode(tracks[0])
+
+
+@contextlib.contextmanager
+def _decoding(medium: Medium) -> Iterator[io.BytesIO]:
+  content = content_of(medium)
+  try:
+    yield io.BytesIO(content)
+  except Exception as error:  # Decoders raise all sorts.
+    cause = str(error).partition(" <_io")[0].removesuffix(": '<none>'")
+    raise UserError(
+      f"The {medium.kind} {medium.name} is damaged or of an unknown format ({cause}). Replace it, "
+      "or remove its row."
+    ) from None
+
+
+def _read(kind: str, path: str | Path) -> bytes:
+  try:
+    if not Path(path).is_file():
+      raise UserError(f"The {kind} {path} is missing. A path starts at the data file's folder.")
+    return Path(path).read_bytes()
+  except OSError as error:
+    raise UserError(f"The {kind} {str(path):.200} cannot be read: {error.strerror}.") from None
+
+
+def _digest(kind: str, content: bytes) -> str:
+  return hashlib.sha256(kind.encode() + content).hexdigest()
+
+
+def _av() -> Any:
+  try:
+    import av
+  except ImportError as error:
+    raise UserError(f"Sound and video need av ({error}). Run: pip install 'rl_lm[media]'") from None
+  return av
