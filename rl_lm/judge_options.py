@@ -20,6 +20,7 @@ _SECTIONS = ("judge", "knockout", "select_pairs")
 _OPERATIONAL = ("url", "key_variable", "timeout", "retries", "concurrency", "cache", "device")
 # With these, someone else's config could run code, send secrets or text away, or plant answers.
 _TRUSTED = ("factory", "url", "key_variable", "cache")
+_ONLY_IN_TRAINING = ("teacher", "second_teacher", "rewriter", "strong", "weak")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +85,7 @@ def keys_needing_trust(values: Mapping[str, Any]) -> list[str]:
   They count in any section, as a recipe may read a judge from one that does not look like it. Only
   those of models that no evaluation asks are exempt.
   """
-  read = (key for key in values if not key.startswith(("teacher.", "rewriter.", "weak.")))
+  read = (key for key in values if key.partition(".")[0] not in _ONLY_IN_TRAINING)
   named = (key for key in read if key.rpartition(".")[2] in _TRUSTED)
   return [key for key in named if values[key] not in ("", NO_CACHE)]
 

@@ -48,6 +48,11 @@ def read_source(
   return _read(config, source, split, function, reward, answer_field)
 
 
+def read_prompts(config: ConfigDict, source: str, split: str) -> Examples:
+  """Reads a further source of a recipe's own, with no row function."""
+  return _read(config, source, split, None)
+
+
 def media_fields(config: ConfigDict) -> dict[str, str]:
   """Returns the column of each kind of media that the config names one for."""
   return {kind: name for kind in KINDS if (name := config.data[f"{kind}_field"])}

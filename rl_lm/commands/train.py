@@ -199,6 +199,7 @@ def _prepare(
     test=tester,
     test_with=lambda more: evaluator(tested | fit_each(more)),
     fitting=fit,
+    read_prompts=functools.partial(datasets.read_prompts, config),
     environment=environment,
     wandb=wandb,
   )

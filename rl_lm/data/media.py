@@ -43,7 +43,7 @@ def _media(kind: str, value: Any, folder: str, name: str) -> Iterator[Medium]:
   match value:
     case _ if is_blank(value):
       pass
-    case (bytes(content) | {"bytes": bytes(content)}) if content:
+    case bytes(content) | {"bytes": bytes(content)} if content:
       yield files.from_bytes(kind, name, content)
     case str(path) | {"path": str(path)}:
       yield files.from_file(kind, os.path.abspath(os.path.join(folder, os.path.expanduser(path))))

@@ -12,7 +12,7 @@ import numpy as np
 from rl_lm.errors import UserError
 from rl_lm.types import Medium
 
-# Other formats can run a program, as EPS does, or name further files and addresses, as playlists do.
+# Other formats can run a program, as EPS does, or name more files and addresses, as playlists do.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 _CONTAINERS = "wav,flac,mp3,ogg,aiff,aac,mov,mp4,m4a,matroska,webm,avi,gif,apng,mpeg,mpegts"
 
@@ -96,7 +96,7 @@ def _read(kind: str, path: str | Path) -> bytes:
       raise UserError(f"The {kind} {path} is missing. A path starts at the data file's folder.")
     return Path(path).read_bytes()
   except OSError as error:
-    raise UserError(f"The {kind} {str(path):.200} cannot be read: {error.strerror}.") from None
+    raise UserError(f"The {kind} {path!s:.200} cannot be read: {error.strerror}.") from None
 
 
 def _digest(kind: str, content: bytes) -> str:

@@ -111,5 +111,5 @@ def _check_sizes(tower: VisionTower, side: int, longest_edge: int) -> None:
     raise UserError(f"media.tile_size is {side}, but must be a multiple of {step}, to {largest}.")
   if longest_edge % side or longest_edge > (most := min(_MOST_TILES * side, _LONGEST_EDGE)):
     raise UserError(
-      f"media.longest_edge is {longest_edge}, but must be a multiple of the tile's {side}, to {most}."
+      f"media.longest_edge is {longest_edge}, but must be a multiple of {side}, to {most}."
     )

@@ -24,6 +24,7 @@ class Stream(enum.IntEnum):
   ATTEMPTS = 42
   PASSAGES = 47
   SYNTHESIS = 48
+  SHUFFLED_MEDIA = 49
   FACT_ORDERS = 45
   DIALOGUES = 46
   RANKING = 51

@@ -38,6 +38,7 @@ class Job:
     test: Evaluates on the sets of `data.eval`, if there are any.
     test_with: Builds `test` anew, with further sets by name that the recipe has made.
     fitting: (name, examples) -> those whose prompts fit. It warns of the others.
+    read_prompts: (source, split) -> its rows, with no row function and no need of an answer.
     environment: The run's, if it has one.
   """
 
@@ -57,6 +58,7 @@ class Job:
   test: Evaluator | None
   test_with: Callable[[Mapping[str, Sequence[Example]]], Evaluator | None]
   fitting: Callable[[str, Sequence[Example]], Sequence[Example]]
+  read_prompts: Callable[[str, str], Sequence[Example]]
   environment: Environment | None
   wandb: WandbLog
 

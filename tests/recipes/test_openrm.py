@@ -17,11 +17,11 @@ from rl_lm.objectives.advantages import grpo_advantage
 from rl_lm.recipes import openrm
 from rl_lm.recipes.openrm import facts, selection
 from rl_lm.recipes.openrm.judge import SearchingJudge
-from rl_lm.recipes.openrm.parts import in_parts
 from rl_lm.recipes.openrm.reward import VerdictReward, judge_rates, verdict_of
 from rl_lm.recipes.openrm.rows import JudgedPair, scripted
 from rl_lm.recipes.openrm.search import Search
 from rl_lm.recipes.openrm.synthesis import Synthesis
+from rl_lm.recipes.parts import in_parts
 from rl_lm.rewards import make_reward
 from rl_lm.rewards.judges import Failure, Reply
 from rl_lm.rewards.judges.local import LocalJudge

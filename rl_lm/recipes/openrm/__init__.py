@@ -18,10 +18,10 @@ from rl_lm.checkpoints import files
 from rl_lm.config import flatten, options_of
 from rl_lm.data.splits import split_of
 from rl_lm.errors import UserError, choose, suggest
-from rl_lm.recipes.openrm.parts import check_unchanged, in_parts, write_rows
 from rl_lm.recipes.openrm.rows import JudgedPair, query_for, scripted, tool_of
 from rl_lm.recipes.openrm.search import Search
 from rl_lm.recipes.openrm.synthesis import Draft, Synthesis
+from rl_lm.recipes.parts import check_unchanged, in_parts, write_rows
 from rl_lm.recipes.rlvr import warm_start
 from rl_lm.rewards.judges import make_judge
 from rl_lm.rollout.seeds import Stream

@@ -9,7 +9,7 @@ from rl_lm.checkpoints import files
 from rl_lm.data.pairs import pair_of
 from rl_lm.errors import UserError
 from rl_lm.recipes.openrm.judge import SearchingJudge
-from rl_lm.recipes.openrm.parts import Record, check_unchanged, in_parts, write_rows
+from rl_lm.recipes.parts import Record, check_unchanged, in_parts, write_rows
 from rl_lm.recipes.rlvr import rlvr
 from rl_lm.rewards.judges import Failure, Prompt
 from rl_lm.rewards.judges.cache import fingerprint

@@ -212,7 +212,9 @@ class LocalJudge:
       for ids in spellings
     ]
     program, found = shared(_logprob_program, self._decoder, self._mesh), np.zeros(len(episodes))
-    for batch, places in pack(episodes, found.copy(), _ROW_TOKENS, 1, len(spellings), self.encoders):
+    for batch, places in pack(
+      episodes, found.copy(), _ROW_TOKENS, 1, len(spellings), self.encoders
+    ):
       logprobs = np.asarray(program(params, shard_rows(self._mesh, batch)))
       for index, place in places.items():
         found[index] = logprobs[place].sum()
