@@ -20,5 +20,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.media.image_encoder = "scratch"
     config.data.train = config.data.eval = "task:colours"
     config.data.task.update(levels=(4,), train_examples=128)
-    config.supervised.update(steps=50, batch_size=8)
+    config.supervised.update(steps=24, batch_size=8)
+    config.rl.steps, config.optimizer.measure_spectrum_every = 2, 0
   return config

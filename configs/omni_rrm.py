@@ -35,7 +35,7 @@ def get_config(variant: str = "") -> ConfigDict:
   config.supervised.optimizer.learning_rate = 1e-4  # A projector may start from nothing.
   config.rollout.update(max_prompt_tokens=2048, max_new_tokens=512)
   config.rl.microbatch_tokens = 4096
-  config.eval.update(collector="judge_checks", temperature=0.0)
+  config.eval.update(collector="judge_checks", figures=("judge_figures",), temperature=0.0)
   shrink(config, variant)
   if variant:
     config.media.image_encoder = "scratch"

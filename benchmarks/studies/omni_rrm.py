@@ -3,9 +3,9 @@
   python -m benchmarks.studies.omni_rrm CLOTHING_FOLDER DIGITS_FOLDER FOLDER [validation]
 
 One new two-layer judge reads both, through SmolVLM's frozen image encoder and Whisper's. Each
-response is a class's name. A wrong one is the label of another file, so the words alone give nothing
-away, and it makes a hard pair if the two classes are near. Both teachers are scripts that know the
-label and err one time in ten. The held-out pairs have true labels.
+response is a class's name. A wrong one is the label of another file, so words alone tell little,
+and it makes a hard pair if the two classes are near. Both teachers are scripts that know the label
+and err one time in ten. The held-out pairs have true labels.
 """
 
 import dataclasses
@@ -58,7 +58,8 @@ SHARED: dict[str, Any] = {
   "second_teacher.factory": "benchmarks.studies.omni_rrm:SecondTeacher",
   "rubric_pair": {"template": "{question}{a}|{b}=", "reasoning_first": True},
   "supervised": {"steps": _SFT_STEPS, "batch_size": _BATCH},
-  "supervised.optimizer": {"name": "muon", "learning_rate": 1e-2, "warmup_steps": 10},
+  # Without the decay, RL's smaller steps would gain by settling the weights alone.
+  "supervised.optimizer": {"name": "muon", "learning_rate": 1e-2, "decay": "cosine"},
   "rollout": {"prompts_per_step": _BATCH, "group_size": _GROUP, "max_new_tokens": 24},
   "optimizer": {"name": "muon", "learning_rate": 1e-3, "measure_spectrum_every": 0},
   "rl": {"steps": _RL_STEPS, "microbatch_tokens": 256},

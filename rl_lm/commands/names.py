@@ -101,6 +101,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
     "length_and_meaning": "recipes.homura.figures:length_and_meaning",
     "reference_scores": "recipes.homura.figures:ReferenceScores",
     "judge_rates": "recipes.openrm.reward:judge_rates",
+    "judge_figures": "recipes.omni_rrm.checks:judge_figures",
     "table_figures": "recipes.prpo.grading:TableFigures",
     "retrieval_figures": "recipes.opqe.reward:retrieval_figures",
     "rule_figures": "recipes.taosr_agrl.reward:RuleFigures",

@@ -109,7 +109,8 @@ def _check_sizes(tower: VisionTower, side: int, longest_edge: int) -> None:
   step, largest = tower.patch * tower.merge, tower.patch * tower.grid
   if side % step or side > largest:
     raise UserError(f"media.tile_size is {side}, but must be a multiple of {step}, to {largest}.")
-  if longest_edge % side or longest_edge > (most := min(_MOST_TILES * side, _LONGEST_EDGE)):
+  most = min(_MOST_TILES * side, _LONGEST_EDGE)
+  if longest_edge % side or longest_edge > most:
     raise UserError(
       f"media.longest_edge is {longest_edge}, but must be a multiple of {side}, to {most}."
     )

@@ -43,7 +43,7 @@ def test_equal_words_about_other_media_share_nothing_on_any_mesh(config, tmp_pat
   requests = [Request(encode(example), (0,), forced=(5, 6, 7)) for example in examples]
   assert requests[0].prompt == requests[2].prompt != requests[1].prompt
 
-  sampled = [done.logprobs for done in run.generate(requests, SamplingParams(3))]
+  sampled = [done.logprobs for done in run.generate(requests, SamplingParams(3, 0.7))]
   episodes = [Episode.given(example, encode(example), (5, 6, 7)) for example in examples]
   np.testing.assert_allclose(run.logprobs(episodes), sampled, atol=1e-5)
   assert abs(sampled[0] - sampled[1]).max() > 1e-3

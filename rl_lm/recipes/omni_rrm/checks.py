@@ -13,14 +13,15 @@ from rl_lm.recipes.omni_rrm.record import Record
 from rl_lm.recipes.omni_rrm.rows import RubricPair
 from rl_lm.rollout.seams import Collector, Handle
 from rl_lm.rollout.seeds import Stream
-from rl_lm.types import Episode, Example, Group, Outcome
+from rl_lm.types import Example, Group, Outcome
+
+_CONTROL = "correct with other media"
 
 
 def judge_checks(collect: Collector, *, config: ConfigDict, shuffled: bool = True) -> Collector:
   """Gives each pair a group with both orders of its responses, so that a slot earns nothing.
 
-  Its metrics are `chose_a`, the accuracies `hard_correct` and `easy_correct`, and if `shuffled`,
-  `shuffled_correct`: the accuracy when each pair has another's media. That should be chance.
+  If `shuffled`, it also asks about each pair with another's media, for `judge_figures`.
   """
   pairs = RubricPair(**options_of(config, "rubric_pair"))
 
@@ -29,13 +30,15 @@ def judge_checks(collect: Collector, *, config: ConfigDict, shuffled: bool = Tru
     return [[*first, *second] for first, second in zip(groups[::2], groups[1::2], strict=True)]
 
   def checked(examples: Sequence[Example], run: Handle) -> list[Group]:
-    groups = [[_noted(episode) for episode in group] for group in in_both_orders(examples, run)]
     others = with_other_media(examples, run.seed) if shuffled else {}
     controls = in_both_orders([*others.values()], run) if others else []
+    noted = [*examples]
     for place, control in zip(others, controls, strict=True):
-      metrics = {"shuffled_correct": statistics.fmean(map(_is_right, control))}
-      groups[place] = [episode.with_metrics(metrics) for episode in groups[place]]
-    return [*groups]
+      right = statistics.fmean(episode.score.outcome == Outcome.CORRECT for episode in control)
+      noted[place] = dataclasses.replace(
+        noted[place], fields={**noted[place].fields, _CONTROL: right}
+      )
+    return in_both_orders(noted, run)
 
   return checked
 
@@ -43,9 +46,20 @@ def judge_checks(collect: Collector, *, config: ConfigDict, shuffled: bool = Tru
 vars(judge_checks).update(only_evaluates=True)
 
 
+def judge_figures(groups: Sequence[Group], run: Handle) -> dict[str, float | None]:
+  """Returns the share of A among the verdicts A and B, and the accuracy with shuffled media."""
+  records = [Record.parse(episode.text) for group in groups for episode in group]
+  rows = [group[0].example.fields for group in groups]
+  found = {
+    "chose_a": [r.verdict == "A" for r in records if r and r.verdict in ("A", "B")],
+    "shuffled_correct": [row[_CONTROL] for row in rows if _CONTROL in row],
+  }
+  return {name: statistics.fmean(values) if values else None for name, values in found.items()}
+
+
 def with_other_media(examples: Sequence[Example], seed: int) -> dict[int, Example]:
   """Returns, by place, each example that can get other media of the same kinds, with those."""
-  alike = collections.defaultdict(dict)
+  alike: dict[tuple[str, ...], dict[tuple[str, ...], Example]] = collections.defaultdict(dict)
   for example in examples:
     alike[tuple(m.kind for m in example.media)][tuple(m.digest for m in example.media)] = example
   random, others = np.random.default_rng((seed, Stream.SHUFFLED_MEDIA)), {}
@@ -57,16 +71,3 @@ def with_other_media(examples: Sequence[Example], seed: int) -> dict[int, Exampl
         media = pool[random.integers(len(pool))].media
       others[place] = dataclasses.replace(example, media=media)
   return others
-
-
-def _noted(episode: Episode) -> Episode:
-  record, level, metrics = Record.parse(episode.text), episode.example.fields["level"], {}
-  if record and record.verdict in ("A", "B"):
-    metrics["chose_a"] = float(record.verdict == "A")
-  if level in ("hard", "easy"):
-    metrics[f"{level}_correct"] = _is_right(episode)
-  return episode.with_metrics(metrics)
-
-
-def _is_right(episode: Episode) -> float:
-  return float(episode.score.outcome == Outcome.CORRECT)

@@ -51,10 +51,10 @@ class Record:
   @property
   def scores(self) -> tuple[float, float] | None:
     """Both, clipped to 0..10, if both are numbers."""
-    a, b = (self.fields.get(key) for key in KEYS[:2])
+    a, b = (self.fields.get(key, math.nan) for key in KEYS[:2])
     if not all(type(x) is int or (type(x) is float and math.isfinite(x)) for x in (a, b)):
       return None
-    return min(max(a, 0), 10), min(max(b, 0), 10)  # type: ignore[call-overload,type-var,return-value]
+    return min(max(a, 0), 10), min(max(b, 0), 10)
 
   @property
   def verdict(self) -> str | None:

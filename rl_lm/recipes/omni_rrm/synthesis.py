@@ -1,6 +1,7 @@
 """Makes labelled pairs: two models answer, two teachers judge, and what they agree on is kept."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -99,22 +100,19 @@ class Synthesis:
     return drafts
 
   def _records(self, role: str, pairs: Sequence[tuple[Example, Draft]]) -> list[str | Failure]:
-    texts = (
-      asking_for_record(
-        self._context(role, q), d["response_a"], d["response_b"], self.reasoning_first
-      )
-      for q, d in pairs
-    )
-    prompts = [self._shown(role, q, text) for (q, _), text in zip(pairs, texts, strict=True)]
+    prompts = []
+    for question, draft in pairs:
+      texts = self._context(role, question), draft["response_a"], draft["response_b"]
+      prompts.append(self._shown(role, question, asking_for_record(*texts, self.reasoning_first)))
     replies = self.model(role).generate(prompts, max_new_tokens=self.record_tokens)
     return [reply if isinstance(reply, Failure) else reply.text for reply in replies]
 
   def _ratings(self, role: str, pairs: Sequence[tuple[Example, Draft]]) -> list[str | Failure]:
     """For a teacher too small to write a record: one is made from its chances of saying Yes."""
     prompts = [
-      self._shown(role, q, f"{shown}\n\n{_RATINGS[name][0]} Answer Yes or No.")
+      self._shown(role, q, f"{shown}\n{_RATINGS[name][0]} Answer Yes or No.")
       for q, draft in pairs
-      for shown in (quoted({**self._context(role, q), "response": draft[r]}) for r in RESPONSES)
+      for shown in (_as_lines({**self._context(role, q), "response": draft[r]}) for r in RESPONSES)
       for name in CRITERIA
     ]
     found, each = self.model(role).probabilities(prompts, ("Yes", "No")), 2 * len(CRITERIA)
@@ -148,6 +146,12 @@ def record_from_ratings(ratings: np.ndarray) -> Record:
     ranked, level = f"{first} is more {word} than {second}.", f"Both are equally {word}."
     passages[name] = ranked if abs(lead) > _NOTICEABLE else level
   return Record.of(round(scores[0]), round(scores[1]), passages)
+
+
+def _as_lines(texts: Mapping[str, str]) -> str:
+  """SmolVLM tells right from wrong far better in this form than between tags."""
+  lines = (f"{name.capitalize()}: {json.dumps(x, ensure_ascii=False)}" for name, x in texts.items())
+  return "\n".join(lines)
 
 
 def _own_responses(question: Example) -> list[Any]:
