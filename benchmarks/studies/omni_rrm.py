@@ -56,7 +56,7 @@ SHARED: dict[str, Any] = {
   "omni_rrm.text_only": "teacher,second_teacher",
   "teacher.factory": "benchmarks.studies.omni_rrm:Teacher",
   "second_teacher.factory": "benchmarks.studies.omni_rrm:SecondTeacher",
-  "rubric_pair": {"template": "{question}{a}|{b}=", "reasoning_first": True},
+  "rubric_pair.template": "{question}{a}|{b}=",
   "supervised": {"steps": _SFT_STEPS, "batch_size": _BATCH},
   # Without the decay, RL's smaller steps would gain by settling the weights alone.
   "supervised.optimizer": {"name": "muon", "learning_rate": 1e-2, "decay": "cosine"},
@@ -66,11 +66,14 @@ SHARED: dict[str, Any] = {
   "checkpoint.every": 0,
   "log.groups": 0,
 }
+# As many episodes as with RL.
+_MORE_SFT = {"supervised.steps": _SFT_STEPS + _RL_STEPS * _GROUP, "rl.steps": 0}
 ARMS: dict[str, dict[str, Any]] = {
   "omni_rrm": {},
   "all_pairs": {"omni_rrm.hard_only": False},
-  "more_sft": {"supervised.steps": _SFT_STEPS + _RL_STEPS * _GROUP, "rl.steps": 0},
-  "verdict_first": {"rubric_pair.reasoning_first": False},
+  "more_sft": _MORE_SFT,
+  "reasoning_first": {"rubric_pair.reasoning_first": True},
+  "reasoning_first_more_sft": {"rubric_pair.reasoning_first": True, **_MORE_SFT},
 }
 _PAIRS_A_FILE = {"train": 8, "held_out": 2}
 _CANDIDATES, _RIGHT = 8, 0.3

@@ -1,4 +1,4 @@
-"""Omni-RRM. The expected numbers were worked independently from the formulas in docs/omni_rrm.md."""
+"""Omni-RRM. The expected numbers were worked from the formulas, apart from the code."""
 
 import dataclasses
 import itertools
