@@ -9,7 +9,6 @@ and err one time in ten. The held-out pairs have true labels.
 """
 
 import dataclasses
-import json
 import random
 import re
 import statistics
@@ -197,7 +196,8 @@ def main(clothing: Path, digits: Path, folder: Path, split: str = "test") -> Non
   def figures(run: Path) -> Figures:
     if not (saved := run / "best_of_n.json").exists():
       write_json(saved, best_of_n(run, items["held_out"]))
-    results, found = json.loads((run / "eval.json").read_text()), {}
+    results = read_json(run / "eval.json")
+    found: dict[str, float] = {}
     for kind, after in results["after"]["sets"].items():
       found |= {
         f"{kind} after SFT": results["before"]["sets"][kind]["correct"],

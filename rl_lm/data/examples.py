@@ -68,7 +68,7 @@ def read_examples(
     row_function = functools.partial(preference_pair, prompt_field=prompt_field)
     wanted = dataclasses.replace(wanted, prompt="prompt")
   how = wanted, is_readable, row_function, conditions, media_fields or {}
-  return Examples(example for table in tables for example in _examples(*table, *how))
+  return Examples(e for path, label, table in tables for e in _examples(path, label, table, *how))
 
 
 def _tables(

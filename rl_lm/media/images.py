@@ -18,7 +18,10 @@ FRAMES = 8
 _AROUND, _WHOLE = "<fake_token_around_image>", "<global-img>"
 _MOST_TILES, _LONGEST_EDGE = 6, 4096  # The vocabulary names 6 rows and 6 columns.
 _SCRATCH_TOWER = VisionTower(Stack(32, 64, 1, 2), patch=4, grid=4, merge=2, out_width=64)
-_SCRATCH_SETTINGS = {"max_image_size": {"longest_edge": 16}, "size": {"longest_edge": 16}}
+_SCRATCH_SETTINGS: dict[str, Any] = {
+  **{key: {"longest_edge": 16} for key in ("size", "max_image_size")},
+  "do_image_splitting": False,
+}
 
 
 class ImageEncoder:
@@ -39,7 +42,7 @@ class ImageEncoder:
     if name == SCRATCH:
       if senses.tile_size or senses.longest_edge:
         raise UserError("A scratch image encoder has one size. Unset media.tile_size and the edge.")
-      tower, self._settings = _SCRATCH_TOWER, {**_SCRATCH_SETTINGS, "do_image_splitting": False}
+      tower, self._settings = _SCRATCH_TOWER, _SCRATCH_SETTINGS
       side = tower.patch * tower.grid
     else:
       example = "HuggingFaceTB/SmolVLM-256M-Instruct"

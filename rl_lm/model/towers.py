@@ -18,7 +18,10 @@ from rl_lm.errors import UserError
 from rl_lm.model.tensor_files import Stored
 from rl_lm.types import PyTree
 
-_ACTIVATIONS = {"gelu": functools.partial(nn.gelu, approximate=False), "gelu_pytorch_tanh": nn.gelu}
+_ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
+  "gelu": functools.partial(nn.gelu, approximate=False),
+  "gelu_pytorch_tanh": nn.gelu,
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -119,7 +119,8 @@ class Synthesis:
     records: list[str | Failure] = []
     for own in (found[start : start + each] for start in range(0, len(found), each)):
       failure = next((chances for chances in own if isinstance(chances, Failure)), None)
-      records.append(failure or record_from_ratings(np.reshape(own, (2, -1, 2))[..., 0]).written())
+      yes = [chances[0] for chances in own if not isinstance(chances, Failure)]
+      records.append(failure or record_from_ratings(np.reshape(yes, (2, -1))).written())
     return records
 
   def _to_answer(self, role: str, question: Example) -> Prompt:
@@ -142,7 +143,7 @@ def record_from_ratings(ratings: np.ndarray) -> Record:
   scores = ratings @ [_RATINGS[name][2] for name in CRITERIA]
   passages = {}
   for name, lead in zip(CRITERIA, ratings[0] - ratings[1], strict=True):
-    first, second, word = *("AB" if lead > 0 else "BA"), _RATINGS[name][1]
+    (first, second), word = ("A", "B") if lead > 0 else ("B", "A"), _RATINGS[name][1]
     ranked, level = f"{first} is more {word} than {second}.", f"Both are equally {word}."
     passages[name] = ranked if abs(lead) > _NOTICEABLE else level
   return Record.of(round(scores[0]), round(scores[1]), passages)
