@@ -121,7 +121,7 @@ class Model:
 
   def probabilities(self, prompts, verdicts):
     texts = [prompt[0]["content"] for prompt in prompts]
-    wrong = ["\nbad\n" in text and "correct?" in text for text in texts]
+    wrong = ['"bad"' in text and "correct?" in text for text in texts]
     return [np.array([0.1, 0.9] if is_wrong else [0.9, 0.1]) for is_wrong in wrong]
 
 

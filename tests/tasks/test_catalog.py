@@ -13,7 +13,8 @@ every_task = pytest.mark.parametrize("name", TASKS)
 
 
 def prompts(*args, **kwargs):
-  return [example.prompt for example in generate(*args, **kwargs)]
+  """A picture is part of its question."""
+  return [f"{e.prompt}{e.fields.get('image', '')}" for e in generate(*args, **kwargs)]
 
 
 @every_task
