@@ -1,6 +1,6 @@
 """Compares SmolVLM's logits and Whisper's states with transformers', on your own files.
 
-  python benchmarks/media_agreement.py --image=dress.jpg --audio=seven.wav
+  python -m benchmarks.media_agreement --image=dress.jpg --audio=seven.wav
 
 It needs the `oracle` and `media` extras.
 """
