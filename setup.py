@@ -10,6 +10,8 @@ setup(
   description="Reinforcement learning on language models, in JAX.",
   long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
   long_description_content_type="text/markdown",
+  license_expression="Apache-2.0",
+  license_files=["LICENSE"],
   python_requires=">=3.11",
   packages=[*find_packages(include=["rl_lm", "rl_lm.*"]), "rl_lm.configs"],
   package_dir={"rl_lm.configs": "configs"},
