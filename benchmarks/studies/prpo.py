@@ -22,6 +22,7 @@ from rl_lm.config import changed
 from rl_lm.data.files import read_file
 from rl_lm.data.splits import split_of_row
 from rl_lm.evaluation.studies import Figures, read_metric
+from rl_lm.extras import library
 
 SEEDS = {"validation": (0,), "test": (1, 2, 3, 4)}
 SHARED: dict[str, Any] = {
@@ -63,10 +64,9 @@ def write_initials(source: Path, folder: Path, seed: int) -> Figures:
 
 def reference(model: str, table: Path, split: str, folder: Path, seed: int) -> Figures:
   """Fits one of scikit-learn's classifiers, at its defaults, to the same training rows."""
-  try:
-    from sklearn import dummy, ensemble, pipeline, preprocessing
-  except ImportError:
-    sys.exit("This study needs scikit-learn. Run: pip install 'rl_lm[studies]'")
+  library("sklearn", "studies")
+  from sklearn import dummy, ensemble, pipeline, preprocessing
+
   rows = [row.fields for row in read_file(str(table))]
   train, held_out = (
     [[*row.values()] for row in rows if split_of_row(row) == part] for part in ("train", split)

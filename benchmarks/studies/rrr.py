@@ -24,6 +24,7 @@ from rl_lm import tasks
 from rl_lm.checkpoints.files import read_json, write_bytes
 from rl_lm.config import changed
 from rl_lm.evaluation.studies import Figures, read_metric
+from rl_lm.extras import library
 from rl_lm.recipes.rrr.rows import PARTS, Retelling
 from rl_lm.recipes.rrr.scripted import GrammarJudge
 from rl_lm.recipes.rrr.stages import LABELS
@@ -71,10 +72,9 @@ class FittedJudge(GrammarJudge):
   """Logistic regressions: from a sentence to its stage, and from pairs of them to each rating."""
 
   def __init__(self) -> None:
-    try:
-      from sklearn import feature_extraction, linear_model, pipeline
-    except ImportError:
-      sys.exit("This study needs scikit-learn. Run: pip install 'rl_lm[studies]'")
+    library("sklearn", "studies")
+    from sklearn import feature_extraction, linear_model, pipeline
+
     rng = random.Random("judge")
 
     def fitted(inputs: list[dict[str, int]], truth: Iterable[Any], choices: Sequence[Any]) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rl_lm.errors import UserError
+from rl_lm.extras import library
 from rl_lm.types import Medium
 
 # Other formats can run a program, as EPS does, or name more files and addresses, as playlists do.
@@ -59,7 +60,7 @@ def frames_of(medium: Medium, count: int) -> list[Any]:
 def sound_of(medium: Medium, rate: int) -> np.ndarray:
   """Returns the mean of the channels, from -1 to 1, at `rate` samples a second."""
   with _opened(medium, "audio") as frames:
-    resampler = _av().AudioResampler("fltp", rate=rate)
+    resampler = library("av", "media").AudioResampler("fltp", rate=rate)
     parts = [part.to_ndarray() for frame in (*frames, None) for part in resampler.resample(frame)]
     if not parts:
       raise ValueError("it has no sound")
@@ -70,7 +71,7 @@ def sound_of(medium: Medium, rate: int) -> np.ndarray:
 
 @contextlib.contextmanager
 def _opened(medium: Medium, track: str) -> Iterator[Iterator[Any]]:
-  av, options = _av(), {"format_whitelist": _CONTAINERS}
+  av, options = library("av", "media"), {"format_whitelist": _CONTAINERS}
   with _decoding(medium) as stream, av.open(stream, container_options=options) as container:
     if not (tracks := getattr(container.streams, track)):
       raise ValueError(f"it has no {track} track")
@@ -101,11 +102,3 @@ def _read(kind: str, path: str | Path) -> bytes:
 
 def _digest(kind: str, content: bytes) -> str:
   return hashlib.sha256(kind.encode() + content).hexdigest()
-
-
-def _av() -> Any:
-  try:
-    import av
-  except ImportError as error:
-    raise UserError(f"Sound and video need av ({error}). Run: pip install 'rl_lm[media]'") from None
-  return av

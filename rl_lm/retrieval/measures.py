@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rl_lm.errors import UserError
-from rl_lm.retrieval.libraries import library
+from rl_lm.extras import library
 
 _TREC_NAMES = {"ndcg": "ndcg_cut", "recall": "recall", "hit": "success", "completeness": "recall"}
 _EVALUATING = threading.Lock()  # trec_eval keeps its cut-offs in global variables.
@@ -41,7 +41,9 @@ def evaluate(
   # With the retriever's own scores, trec_eval would break ties by id.
   run = {name: -float(place) for place, name in enumerate(dict.fromkeys(ranking))}
   with _EVALUATING:
-    evaluator = library("pytrec_eval").RelevanceEvaluator({"q": dict(gains)}, set(names.values()))
+    evaluator = library("pytrec_eval", "retrieval").RelevanceEvaluator(
+      {"q": dict(gains)}, set(names.values())
+    )
     found = evaluator.evaluate({"q": run})["q"]
     del evaluator  # Its end resets those variables.
   return {

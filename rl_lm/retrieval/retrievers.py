@@ -15,8 +15,8 @@ from absl import logging
 
 from rl_lm.checkpoints import bucket
 from rl_lm.errors import UserError, choose, suggest
+from rl_lm.extras import library
 from rl_lm.retrieval.corpus import Document
-from rl_lm.retrieval.libraries import library
 from rl_lm.rollout.embedders import POLICY, Embedder
 
 _WORD = re.compile(r"\w+")
@@ -73,13 +73,13 @@ class BM25:
   ) -> None:
     if k1 < 0 or not 0 <= b <= 1:
       raise UserError(f"BM25 needs k1 >= 0 and b from 0 to 1, but they are {k1} and {b}.")
-    bm25s = library("bm25s")
+    bm25s = library("bm25s", "retrieval")
     getLogger("bm25s").setLevel(WARNING)  # It sets itself to DEBUG.
     self._stemmer, self._stop_words = None, frozenset[str]()
     if language:
-      if language not in (known := library("Stemmer").algorithms()):
+      if language not in (known := library("Stemmer", "retrieval").algorithms()):
         raise UserError(f"BM25 has no stemmer for {language!r}. {suggest(language, known)}")
-      self._stemmer = library("Stemmer").Stemmer(language)
+      self._stemmer = library("Stemmer", "retrieval").Stemmer(language)
       suffix = "EN" if language == "english" else language.upper()
       self._stop_words = frozenset(getattr(bm25s.stopwords, f"STOPWORDS_{suffix}", ()))
     self._stemming = threading.Lock()  # A stemmer has state.

@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 from rl_lm import sandbox
 from rl_lm.data.splits import split_of
 from rl_lm.errors import UserError, suggest
+from rl_lm.extras import missing
 from rl_lm.types import Example
 from rl_lm.worker_process import WorkerProcess
 
@@ -43,7 +44,7 @@ class Refused(UserError):
 def ask(function: str, spec: Sequence[Any], *arguments: Any) -> Any:
   """Returns what that function of `gym_main` does."""
   if (found := importlib.util.find_spec("reasoning_gym")) is None:
-    raise UserError("reasoning-gym is not installed. Run: pip install 'rl_lm[reasoning_gym]'")
+    raise missing("reasoning_gym", "reasoning-gym is not installed.")
   worker = _worker(Path(str(found.origin)).parent)
   with worker.exchange():
     worker.send([function, spec, *arguments])

@@ -15,6 +15,7 @@ from rl_lm.checkpoints import bucket, files, sharing
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.config import flatten
 from rl_lm.errors import UserError
+from rl_lm.extras import missing
 
 _FINISH_SECONDS = 60.0  # Left to itself, W&B waits for ever for a network that is down.
 
@@ -33,9 +34,7 @@ class WandbLog:
     self._failed = False
     self._defined: set[str] = set()
     if config.log.wandb_project and not sharing.first(_is_installed):
-      raise UserError(
-        "log.wandb_project needs the package wandb. Run `pip install wandb`, or set the key to ''."
-      )
+      raise missing("wandb", "Unless it is '', log.wandb_project needs the package wandb.")
 
   @contextlib.contextmanager
   def running(self) -> Iterator[None]:

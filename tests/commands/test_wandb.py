@@ -115,4 +115,4 @@ def test_a_missing_package_is_named_before_any_write(found, tmp_path, monkeypatc
   monkeypatch.setitem(sys.modules, "wandb", found)
   flags = ["--config=grpo:tiny", f"--workdir={tmp_path}", "--config.log.wandb_project=sums"]
   assert main(flags) == 2
-  assert "pip install wandb" in capsys.readouterr().err and not list(tmp_path.glob("[!.]*"))
+  assert "'.[wandb]'" in capsys.readouterr().err and not list(tmp_path.glob("[!.]*"))

@@ -77,7 +77,7 @@ def test_a_counter_names_what_is_wrong(monkeypatch):
   with pytest.raises(UserError, match="knows en, de, es, zh, and not 'fr'"):
     counter_named("key", "spoken")("oui", "fr")
   monkeypatch.setitem(sys.modules, "num2words", None)
-  with pytest.raises(UserError, match=r"pip install 'rl_lm\[homura\]'"):
+  with pytest.raises(UserError, match=r"pip install '\.\[homura\]'"):
     counter_named("key", "spoken")("ohne Ziffern", "de")
   monkeypatch.setattr(syllables, "half", lambda text, language: 0.5, raising=False)
   with pytest.raises(UserError, match=r"key gave 0\.5"):

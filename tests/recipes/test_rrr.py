@@ -336,7 +336,7 @@ def test_overlap_with_references(monkeypatch):
   bleu = math.prod([8 / 9, 6 / 7, 4 / 5, 2 / 3]) ** 0.25
   assert ReferenceOverlap()(groups, None) == pytest.approx({"bleu_4": bleu, "rouge_l": 0.9})
   assert ReferenceOverlap()(groups[2:], None) == {"bleu_4": None, "rouge_l": None}
-  monkeypatch.setitem(sys.modules, "sacrebleu.metrics", None)
+  monkeypatch.setitem(sys.modules, "sacrebleu", None)
   with pytest.raises(UserError, match=r"rl_lm\[rrr\]"):
     ReferenceOverlap()
 

@@ -83,7 +83,7 @@ def test_a_bad_source_is_refused(name, levels, message):
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
   monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-  with pytest.raises(UserError, match=r"pip install 'rl_lm\[reasoning_gym\]'"):
+  with pytest.raises(UserError, match=r"pip install '\.\[reasoning_gym\]'"):
     first("chain_sum")
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from rl_lm.errors import UserError
+from rl_lm.extras import missing
 
 
 class _Generation(NamedTuple):
@@ -55,9 +56,8 @@ def devices_of(topology: str) -> Sequence[Any]:
     return jax.devices()
   generation, shape = read_topology(topology)
   if not (importlib.util.find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH")):
-    raise UserError(
-      "Planning for a TPU needs its compiler, libtpu, which runs on x86-64 Linux. In the checkout, "
-      "run: pip install '.[plan]'"
+    raise missing(
+      "plan", "Planning for a TPU needs its compiler, libtpu, which runs on x86-64 Linux."
     )
   cloud_name, cores, _ = _GENERATIONS[generation]
   # Read as libtpu loads. It would otherwise ask the cloud's metadata server what machine this is.

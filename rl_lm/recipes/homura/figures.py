@@ -4,7 +4,7 @@ import collections
 import statistics
 from collections.abc import Sequence
 
-from rl_lm.recipes.homura.libraries import library
+from rl_lm.extras import library
 from rl_lm.recipes.homura.responses import translation_of
 from rl_lm.recipes.homura.rows import Line
 from rl_lm.rollout.seams import Handle
@@ -28,7 +28,7 @@ class ReferenceScores:
   """
 
   def __init__(self) -> None:
-    self._sacrebleu = library("sacrebleu")
+    self._sacrebleu = library("sacrebleu", "homura")
 
   def __call__(self, groups: Sequence[Group], run: Handle) -> dict[str, float | None]:
     corpora = collections.defaultdict(list)

@@ -4,7 +4,7 @@ import functools
 import unicodedata
 from typing import Any
 
-from rl_lm.recipes.homura.libraries import library
+from rl_lm.extras import library
 from rl_lm.recipes.homura.rows import Line
 from rl_lm.recipes.homura.syllables import HAN, LANGUAGES, words_of
 
@@ -47,7 +47,7 @@ def _is_latin(word: str) -> bool:
 
 @functools.cache
 def _identifier() -> Any:
-  langid = library("py3langid.langid")
+  langid = library("py3langid.langid", "homura")
   identifier = langid.LanguageIdentifier.from_model_file(langid.MODEL_FILE, norm_probs=True)
   identifier.set_languages(list(_ALPHABETIC))
   return identifier

@@ -2,7 +2,7 @@
 
 import re
 
-from rl_lm.recipes.homura.libraries import library
+from rl_lm.extras import library
 
 _SIGNS = {
   "%": {"en": "percent", "de": "Prozent", "es": "por ciento", "zh": "百分之"},
@@ -57,5 +57,5 @@ def _one_by_one(digits: str, language: str) -> str:
 
 def _words(number: int, language: str, form: str = "cardinal") -> str:
   if language == "zh":
-    return library("cn2an").an2cn(number)
-  return library("num2words").num2words(number, lang=language, to=form)
+    return library("cn2an", "homura").an2cn(number)
+  return library("num2words", "homura").num2words(number, lang=language, to=form)

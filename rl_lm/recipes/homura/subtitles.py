@@ -9,7 +9,7 @@ import numpy as np
 
 from rl_lm.data.streams import read_text
 from rl_lm.errors import UserError
-from rl_lm.recipes.homura.libraries import library
+from rl_lm.extras import library
 from rl_lm.recipes.homura.syllables import HAN, words_of
 
 # Sounds in brackets, notes of music, and a speaker's dash or name in capitals.
@@ -46,7 +46,7 @@ def read_srt(path: str, language: str) -> list[Cue]:
         f"{path}:{number}: cannot read the times {line!r:.60}. Write them as "
         "00:01:02,500 --> 00:01:04,000."
       )
-  events = library("pysubs2").SSAFile.from_string(content, format_="srt")
+  events = library("pysubs2", "homura").SSAFile.from_string(content, format_="srt")
   said = [_UNSPOKEN.sub("", html.unescape(event.plaintext)).split("\n") for event in events]
   scripts = [{bool(HAN.search(x)) for x in lines if HAN.search(x) or words_of(x)} for lines in said]
   if 2 * scripts.count({True, False}) > sum(map(bool, scripts)):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from rl_lm.errors import UserError
-from rl_lm.recipes.homura.libraries import library
+from rl_lm.extras import library
 from rl_lm.recipes.homura.numerals import spelled_out
 from rl_lm.user_code import resolve
 
@@ -71,7 +71,9 @@ def english_by_rule(word: str) -> int:
 @functools.cache
 def _pronounced() -> dict[str, int]:
   """Each vowel of CMUdict has a digit for its stress. Second readings are `word(2)`, so unused."""
-  entries = (line.partition(" ") for line in library("cmudict").dict_string().splitlines())
+  entries = (
+    line.partition(" ") for line in library("cmudict", "homura").dict_string().splitlines()
+  )
   return {word: sum(map(sounds.partition("#")[0].count, "012")) for word, _, sounds in entries}
 
 
@@ -84,7 +86,7 @@ def hyphenated(text: str, language: str) -> int:
 
 @functools.cache
 def _hyphenator(name: str) -> Any:
-  return library("pyphen").Pyphen(lang=name)
+  return library("pyphen", "homura").Pyphen(lang=name)
 
 
 def counter_named(key: str, name: str) -> Counter:

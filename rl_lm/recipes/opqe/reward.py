@@ -12,10 +12,10 @@ from ml_collections import ConfigDict
 from rl_lm.config import options_of
 from rl_lm.data.columns import PLACEHOLDER
 from rl_lm.errors import UserError, choose
+from rl_lm.extras import library
 from rl_lm.recipes.opqe import responses
 from rl_lm.recipes.opqe.relevance import Need
 from rl_lm.retrieval import Document, Retriever, make_retriever, read_corpus
-from rl_lm.retrieval.libraries import library
 from rl_lm.retrieval.measures import Measure, evaluate
 from rl_lm.rollout.seams import Handle
 from rl_lm.types import Example, Group, Outcome, Score
@@ -57,7 +57,7 @@ class RetrievalReward:
     document_prefix: str = "",
     cache: str = "",
   ) -> None:
-    library("pytrec_eval")
+    library("pytrec_eval", "retrieval")
     formats = {"free": responses.read_free, "tags": responses.read_tagged}
     read = choose("reward.answer_format", config.reward.answer_format, formats)
     self._read = functools.partial(read, require_think=require_think)

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from rl_lm.errors import UserError
+from rl_lm.extras import library
 from rl_lm.recipes.rrr.sentences import ending_of, words_of
 from rl_lm.rollout.seams import Handle
 from rl_lm.types import Group
@@ -13,14 +13,8 @@ class ReferenceOverlap:
   """Corpus BLEU-4, and the mean ROUGE-L F1 with each best reference. Both are from 0 to 1."""
 
   def __init__(self) -> None:
-    try:
-      from rapidfuzz.distance import Indel
-      from sacrebleu.metrics import BLEU
-    except ImportError as error:
-      raise UserError(
-        f"reference_overlap needs {error.name}. Run: pip install 'rl_lm[rrr]'"
-      ) from error
-    self._bleu, self._lcs_f1 = BLEU(), Indel.normalized_similarity
+    self._bleu = library("sacrebleu", "rrr").BLEU()
+    self._lcs_f1 = library("rapidfuzz.distance", "rrr").Indel.normalized_similarity
 
   def __call__(self, groups: Sequence[Group], run: Handle) -> dict[str, float | None]:
     episodes = [e for group in groups for e in group if e.example.fields.get("references")]
@@ -34,5 +28,5 @@ class ReferenceOverlap:
       max(self._lcs_f1(words_of(text), words_of(reference)) for reference in own)
       for text, own in zip(texts, references, strict=True)
     )
-    bleu = self._bleu.corpus_score(texts, columns).score / 100  # type: ignore[arg-type]
+    bleu = self._bleu.corpus_score(texts, columns).score / 100
     return {"bleu_4": bleu, "rouge_l": statistics.fmean(best)}
