@@ -171,7 +171,7 @@ def test_names_of_slices(name, expected):
   [
     ([], "No hardware is named"),
     *(([f"--topology={x}"], "Write a slice as") for x in ("h100", "v6e:4", "v6e:0x4", "v6e-12")),
-    (["--topology=v6e:2x2"], r"needs its compiler.*\[plan\]"),
+    (["--topology=v6e:2x2"], r"needs its compiler.*\n.*\[plan\]"),
     (["--topology=local", "--config.mesh.fsdp=64"], "needs 64 devices"),
   ],
 )
