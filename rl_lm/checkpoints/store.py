@@ -26,8 +26,8 @@ from rl_lm.types import PyTree
 FORMAT_VERSION = 1
 
 _RECORD, _ATTACHMENTS = "record.json", "attachments"
-# TensorStore reports a network's failure as a ValueError that names one of these statuses.
-_UNREACHABLE = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED")
+# TensorStore reports a failed read as a ValueError that names one of these statuses.
+_UNREADABLE = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|DATA_LOSS|OUT_OF_RANGE")
 _WRITER = ThreadPoolExecutor(1, "checkpoints")
 
 
@@ -93,11 +93,14 @@ class Checkpoint:
     except (ValueError, KeyError, OSError) as error:
       if not self.path.exists():
         raise UserError(f"The training run has just pruned {self.path}. Try again.") from None
-      if _UNREACHABLE.search(str(error)):
-        raise RunError(f"Cannot read {self.path}: {str(error)[:400]}\nTry again.") from error
+      cause: BaseException = error
+      while cause.__cause__:  # Orbax reports any failure as an "incompatible handler".
+        cause = cause.__cause__
+      if _UNREADABLE.search(str(cause)):
+        raise RunError(f"Cannot read {self.path}: {str(cause)[:400]}\nTry again.") from error
       raise UserError(
         f"{self.path} does not fit this model and optimizer. Use the ones that it was saved "
-        f"with. Orbax says: {str(error)[:400]}"
+        f"with. Orbax says: {str(cause)[:400]}"
       ) from error
 
 

@@ -12,10 +12,13 @@ import safetensors.numpy
 
 import rl_lm
 from benchmarks import kills
+from rl_lm.checkpoints import arrays
 from rl_lm.checkpoints.checksums import write_checksums
 from rl_lm.checkpoints.export import fingerprint
+from rl_lm.checkpoints.store import Checkpoint
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import models
+from rl_lm.errors import RunError, UserError
 from rl_lm.main import main
 from rl_lm.mesh import make_mesh
 from tests.commands.conftest import command, read_lines, saved, snapshot
@@ -237,3 +240,13 @@ def test_a_workdirs_code_never_runs_unasked(finished, capsys, monkeypatch):
   assert not Path("sprung").exists()
   assert main(["--workdir=run", "--mode=eval", "--config=run/config.json"]) == 2
   assert Path("sprung").exists()
+
+
+def test_a_failed_load_names_its_cause(tmp_path):
+  tree = {"w": jax.device_put(np.ones(2**16, np.float32))}
+  arrays.save(tmp_path / "arrays", {"policy": tree})
+  with pytest.raises(UserError, match=r"does not fit.*Orbax says: Requested shape: \(3,\)"):
+    Checkpoint(tmp_path).load({"policy": {"w": jax.device_put(np.ones(3, np.float32))}})
+  largest(tmp_path).write_bytes(b"")  # As a fault after the checksums were compared would.
+  with pytest.raises(RunError, match=r"(?s)Cannot read .*OUT_OF_RANGE.*Try again"):
+    Checkpoint(tmp_path).load({"policy": tree})
