@@ -17,8 +17,10 @@ def fetch(name: str | Path, patterns: Sequence[str], key: str = "model.name") ->
     return folder
   if folder.exists():
     raise UserError(f"The model {str(name)!r} is a file. Name the folder that has its config.json.")
-  import huggingface_hub
+  import huggingface_hub.constants
 
+  # It reads the variable of this name only as it is imported, which may have been long ago.
+  huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
   try:
     return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=list(patterns)))
   except Exception as error:

@@ -7,7 +7,7 @@ import pathlib
 import pickle
 import threading
 
-import huggingface_hub
+import huggingface_hub.constants
 import jax
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -230,6 +230,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
   """Lists the files of org/gated but gives none out, and knows no other model."""
 
   def do_GET(self):
+    self.server.seen.append(f"{self.path} {self.headers['User-Agent']}")
     file = {
       "type": "file",
       "path": "config.json",
@@ -265,6 +266,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 )
 def test_a_missing_or_gated_model(refusal, name, named, tmp_path, monkeypatch):
   with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+    server.seen = []
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
     settings = {
@@ -273,7 +275,7 @@ def test_a_missing_or_gated_model(refusal, name, named, tmp_path, monkeypatch):
       "HF_HUB_CACHE": str(tmp_path / "cache"),
       "HF_HUB_OFFLINE": False,
       "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-      "HF_HUB_DISABLE_TELEMETRY": True,
+      "HF_HUB_DISABLE_TELEMETRY": False,
     }
     for key, value in settings.items():
       monkeypatch.setattr(huggingface_hub.constants, key, value)
@@ -282,3 +284,5 @@ def test_a_missing_or_gated_model(refusal, name, named, tmp_path, monkeypatch):
       assert named in refusal({"model.name": name})
     finally:
       server.shutdown()
+  # With its telemetry on, the library reports what is installed and which tool is running it.
+  assert not [request for request in server.seen if "torch/" in request or "agent" in request]
