@@ -74,15 +74,27 @@ def _small_and_apart(*values: Any) -> bool:
     return False
 
 
-def _verdict(answer: str, gold: str) -> bool | None:
+def _equal(expected: list[Any], readings: list[Any]) -> bool:
   import math_verify
+
+  equal = math_verify.verify(expected, readings, timeout_seconds=None)
+  return bool(equal) and not _small_and_apart(expected[0], readings[0])
+
+
+def _verdict(answer: str, gold: str) -> bool | None:
+  from math_verify.grader import get_pct_val
 
   readings = _parse(answer)
   if not readings:
     return None
   expected = _parse_gold(gold)
-  equal = math_verify.verify(expected, readings, timeout_seconds=None)
-  return bool(equal) and not _small_and_apart(expected[0], readings[0])
+  if _equal(expected, readings):
+    return True
+  # math-verify takes 12% for 12, but not 12.5% for 12.5.
+  first, second = (get_pct_val(found[0]) for found in (expected, readings))
+  if (first is None) == (second is None):
+    return False
+  return _equal(expected, [second]) if first is None else _equal([first], readings)
 
 
 def main() -> None:
