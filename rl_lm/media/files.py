@@ -37,13 +37,23 @@ def content_of(medium: Medium) -> bytes:
 
 
 def image_of(medium: Medium) -> Any:
-  """Returns a Pillow image, turned upright."""
+  """Returns a Pillow image in RGB: turned upright, and on white where it is transparent."""
   from PIL import Image, ImageOps
 
   with _decoding(medium) as stream:
     image = Image.open(stream, formats=_IMAGE_FORMATS)
     image.load()
-    return ImageOps.exif_transpose(image)
+    # Pillow's own conversion clips at 255. It gives a 16-bit PPM file the mode of 32 bits.
+    deep = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    if image.mode in ("I", "F") and not deep:
+      raise ValueError("its pixels are signed or 32-bit, so their range is unknown")
+    upright = ImageOps.exif_transpose(image)
+    if deep:
+      upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+    if upright.has_transparency_data:  # Some releases of transformers would show what it hides.
+      white = Image.new("RGBA", upright.size, "white")
+      upright = Image.alpha_composite(white, upright.convert("RGBA"))
+    return upright.convert("RGB")
 
 
 def frames_of(medium: Medium, count: int) -> list[Any]:
@@ -54,7 +64,7 @@ def frames_of(medium: Medium, count: int) -> list[Any]:
   with _opened(medium, "video") as frames:
     if not total:
       raise ValueError("it has no frames")
-    return [frame.to_image() for number, frame in enumerate(frames) if number in wanted]
+    return [_upright(frame) for number, frame in enumerate(frames) if number in wanted]
 
 
 def sound_of(medium: Medium, rate: int) -> np.ndarray:
@@ -69,10 +79,26 @@ def sound_of(medium: Medium, rate: int) -> np.ndarray:
     return sound
 
 
+def _upright(frame: Any) -> Any:
+  """A phone stores its frames as the sensor lay, with a matrix that av does not apply."""
+  from PIL import Image
+
+  if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+    return frame.to_image()
+  (right, x_to_y, _), (y_to_x, down, _), _ = np.frombuffer(matrix, np.int32).reshape(3, 3)
+  pixels = np.asarray(frame.to_image())
+  if abs(x_to_y) > abs(right):
+    pixels, right, down = pixels.swapaxes(0, 1), y_to_x, x_to_y
+  return Image.fromarray(pixels[:: -1 if down < 0 else 1, :: -1 if right < 0 else 1])
+
+
 @contextlib.contextmanager
 def _opened(medium: Medium, track: str) -> Iterator[Iterator[Any]]:
   av, options = library("av", "media"), {"format_whitelist": _CONTAINERS}
-  with _decoding(medium) as stream, av.open(stream, container_options=options) as container:
+  with (
+    _decoding(medium) as stream,
+    av.open(stream, container_options=options, metadata_errors="ignore") as container,
+  ):
     if not (tracks := getattr(container.streams, track)):
       raise ValueError(f"it has no {track} track")
     yield container.decode(tracks[0])

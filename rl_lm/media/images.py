@@ -15,6 +15,7 @@ from rl_lm.model.towers import Stack, VisionTower
 from rl_lm.types import Medium
 
 FRAMES = 8
+_DECODING = 1  # Raise it when a file decodes to other pixels, so that cached vectors go unused.
 _AROUND, _WHOLE = "<fake_token_around_image>", "<global-img>"
 _MOST_TILES, _LONGEST_EDGE = 6, 4096  # The vocabulary names 6 rows and 6 columns.
 _SCRATCH_TOWER = VisionTower(Stack(32, 64, 1, 2), patch=4, grid=4, merge=2, out_width=64)
@@ -76,7 +77,7 @@ class ImageEncoder:
         return self._encode(files.frames_of(medium, self._frames), do_image_splitting=False)
       return self._encode([files.image_of(medium)])
 
-    key = [medium.digest, self._settings, self._frames if medium.kind == "video" else 1]
+    key = [_DECODING, medium.digest, self._settings, self._frames if medium.kind == "video" else 1]
     return self._frozen.kept(json.dumps(key, sort_keys=True), compute)
 
   def _tile(self, label: str, end: str = "") -> list[str | int]:

@@ -106,7 +106,53 @@ def test_a_photograph_is_turned_upright(tmp_path):
   assert files.image_of(files.from_file("image", tmp_path / "a.jpg")).size == (24, 40)
 
 
-@pytest.mark.parametrize("rate, channels", [(8000, 1), (44_100, 2)])
+@pytest.mark.parametrize(
+  "name, pixel, seen",
+  [
+    *((f"a.{kind}", np.uint16(0x8080), 128) for kind in ("png", "tiff", "ppm")),
+    ("a.png", np.uint8([0, 0, 0, 0]), 255),
+    ("a.png", np.uint8([0, 51]), 204),
+    ("a.gif", np.uint8([0, 0, 0, 0]), 255),
+  ],
+)
+def test_deep_or_transparent_images_look_as_in_a_viewer(tmp_path, name, pixel, seen):
+  Image.fromarray(np.full((2, 2, *pixel.shape), pixel)).save(tmp_path / name)
+  assert files.image_of(files.from_file("image", tmp_path / name)).getpixel((0, 0)) == (seen,) * 3
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_pixels_with_no_known_white_are_refused(tmp_path, dtype):
+  Image.fromarray(np.ones((2, 2), dtype)).save(tmp_path / "a.tiff")
+  with pytest.raises(UserError, match=r"a\.tiff .* signed or 32-bit"):
+    files.image_of(files.from_file("image", tmp_path / "a.tiff"))
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_a_video_is_turned_upright(tmp_path, turns, mirrored):
+  needs_extra("av")
+  import av
+
+  pixels = np.zeros((32, 48, 3), np.uint8)
+  pixels[:16, :16] = 255
+  with av.open(str(tmp_path / "a.mp4"), "w") as container:
+    stream = container.add_stream("mpeg4", rate=5, width=48, height=32)
+    stream.set_display_rotation(90 * turns, hflip=mirrored)
+    container.mux([*stream.encode(av.VideoFrame.from_ndarray(pixels)), *stream.encode()])
+  (frame,) = files.frames_of(files.from_file("video", tmp_path / "a.mp4"), 1)
+  expected = np.rot90(pixels, turns)[:, :: -1 if mirrored else 1]
+  np.testing.assert_array_equal(np.asarray(frame) > 128, expected > 128)
+
+
+def test_a_title_need_not_be_utf8(tmp_path):
+  needs_extra("av")
+  whole = files.content_of(tone(tmp_path / "a.wav"))
+  tags = b"LIST\x10\0\0\0INFOINAM\x04\0\0\0\xe9t\xe9\0"
+  medium = files.from_bytes("audio", "a", whole[:36] + tags + whole[36:])
+  assert len(files.sound_of(medium, 16_000)) == 4000
+
+
+@pytest.mark.parametrize("rate, channels", [(8000, 1), (44_100, 2), (44_100, 8)])
 def test_sound_keeps_its_pitch_length_and_level(tmp_path, rate, channels):
   needs_extra("av")
   sound = files.sound_of(tone(tmp_path / "a.wav", 440, 0.25, rate, channels), 16_000)

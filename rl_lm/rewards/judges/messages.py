@@ -38,7 +38,7 @@ def _parts(medium: Medium) -> Iterator[dict[str, Any]]:
   is_video = medium.kind == "video"
   for image in files.frames_of(medium, FRAMES) if is_video else [files.image_of(medium)]:
     image.thumbnail((_LONGEST_EDGE, _LONGEST_EDGE))
-    image.convert("RGB").save(file := io.BytesIO(), "JPEG", quality=95)
+    image.save(file := io.BytesIO(), "JPEG", quality=95)
     yield {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{_base64(file)}"}}
 
 
