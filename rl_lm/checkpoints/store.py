@@ -128,6 +128,16 @@ class CheckpointStore:
       paths = [path for path in self._folder.glob(f"{stage}/*") if path.is_dir()]
     return [Checkpoint(path) for path in sorted(paths) if path.name.isdecimal()]
 
+  def of_the_model(self) -> list[Checkpoint]:
+    """Returns all but a small agent's, which hold no language model. There must be some."""
+    found = [c for c in self.all() if c.record.get("models") != ["agent"]]
+    if not found:
+      raise UserError(
+        f"{self._folder} holds only an agent: that run has not trained its language model. Name "
+        "the model itself in place of the workdir."
+      )
+    return found
+
   def newest(self, among: Sequence[Checkpoint], tree: str = "") -> Checkpoint:
     """Returns the newest in which `tree`, or else everything, is sound. Warns of any after it."""
     return self._search(among, tree)[0]

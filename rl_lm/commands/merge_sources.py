@@ -71,7 +71,7 @@ def find_source(name: str) -> Source:
     return _from_run(name, workdir, [Checkpoint(path)])
   if not has_weights(path):
     if (workdir := Workdir(path)).identity.exists() and workdir.has_checkpoint:
-      return _from_run(name, workdir, workdir.store.all())
+      return _from_run(name, workdir, workdir.store.of_the_model())
     if (workdir.hf / "config.json").exists():
       path = workdir.hf
     elif workdir.identity.exists():

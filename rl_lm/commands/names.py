@@ -21,8 +21,10 @@ from rl_lm.user_code import resolve
 BUILT_IN: Mapping[str, Mapping[str, str]] = {
   "recipe": {
     "rlvr": "recipes.rlvr:rlvr",
+    "action_pruning": "recipes.action_pruning:ActionPruning",
     "clarity": "recipes.clarity:clarity",
     "dafny": "recipes.dafny:dafny",
+    "finance": "recipes.finance:Finance",
     "train_reward_model": "recipes.rlhf:train_reward_model",
     "rlhf": "recipes.rlhf:rlhf",
     "taosr_agrl": "recipes.taosr_agrl:taosr_agrl",
@@ -110,6 +112,7 @@ BUILT_IN: Mapping[str, Mapping[str, str]] = {
   "reward.name": {
     "none": "rewards.simple:none",
     "code": "rewards.code:CodeReward",
+    "day_return": "recipes.finance.policy_agent:day_return",
     "specification": "recipes.dafny.reward:SpecificationReward",
     "reasoning_gym": "rewards.gym:GymReward",
     "choice_set": "recipes.clarity.rewards:ChoiceSet",

@@ -145,11 +145,11 @@ def _prepare(
     "data.validation": datasets.fingerprint(*validation.values()),
     "supervised.data": datasets.fingerprint(shown),
   }
-  for function in scorer.functions:
+  for function in (*scorer.functions, recipe):
     inputs |= getattr(function, "resume_inputs", dict)()
   if briefing := getattr(environment, "briefing", ""):
     inputs["the environment's briefing"] = briefing
-  for key, value in flatten(config) if shown else ():
+  for key, value in flatten(config) if warm.steps else ():
     if key.startswith(warm_start_keys):  # Named so, it is fixed once the warm start has begun.
       inputs[f"supervised.data's setting {key}"] = str(value)
   if (longest := names.pair_limit(config)) and shown and is_pair(shown[0]):

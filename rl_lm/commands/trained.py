@@ -66,7 +66,7 @@ def load_policy(config: ConfigDict, trained: Trained | None, run: Run) -> str:
 
 def _checkpoint(workdir: Workdir, which: str | None) -> Checkpoint:
   store = workdir.store
-  saved = {checkpoint.name: checkpoint for checkpoint in store.all()}
+  saved = {checkpoint.name: checkpoint for checkpoint in store.of_the_model()}
   if which in (None, "best"):
     newest = store.newest(list(saved.values()), _POLICY)
     if which is None:

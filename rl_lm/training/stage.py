@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol
 
 from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm import hosts, signals
+from rl_lm.checkpoints.store import Checkpoint
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.training.best import Best
 from rl_lm.training.evaluator import forget_evaluations
@@ -19,8 +20,21 @@ from rl_lm.training.pipeline import Pipeline
 from rl_lm.training.progress import progress_bar
 from rl_lm.training.state import State
 from rl_lm.training.wandb_log import WandbLog
+from rl_lm.types import PyTree
 
 _SHOWN = ("reward", "entropy", "acceptance", "loss")
+
+
+class Resumable(Protocol):
+  """What a stage saves and restores. For a language model it is a `State`, which explains each."""
+
+  @property
+  def step(self) -> int: ...
+  def start(self) -> None: ...
+  def restore(self, checkpoint: Checkpoint) -> None: ...
+  def record(self) -> dict[str, Any]: ...
+  def trees(self) -> dict[str, PyTree]: ...
+  def attachments(self) -> dict[str, bytes]: ...
 
 
 class Stage:
@@ -47,9 +61,15 @@ class Stage:
     """Whether it has a checkpoint to resume from."""
     return bool(self._workdir.store.steps(self.name))
 
-  @contextlib.contextmanager
   def run(
     self, learner: Learner, seams: Sequence[object] = (), pipeline: Pipeline | None = None
+  ) -> contextlib.AbstractContextManager[Iterator[int]]:
+    """Like `run_state`, for the learner's models and the seams that keep state."""
+    return self.run_state(State(learner, seams), seams, pipeline)
+
+  @contextlib.contextmanager
+  def run_state(
+    self, state: Resumable, seams: Sequence[object] = (), pipeline: Pipeline | None = None
   ) -> Iterator[Iterator[int]]:
     """Starts or resumes, and gives the numbers of the steps left, from 1.
 
@@ -57,8 +77,8 @@ class Stage:
     between steps or within `reading`, the steps that it has finished are saved.
     """
     self._pipeline, self._seams = pipeline, seams
-    self._open(State(learner, seams))
-    with signals.deferred(), progress_bar(self.name, self.steps, learner.run.step) as self._bar:
+    self._open(state)
+    with signals.deferred(), progress_bar(self.name, self.steps, state.step) as self._bar:
       try:
         yield self._steps()
       except BaseException:
@@ -85,21 +105,21 @@ class Stage:
 
   def log(self, metrics: Mapping[str, float], samples: Iterable[Mapping[str, Any]] = ()) -> None:
     """Writes the line of the step that has just ended, and its samples."""
-    step = self._state.run.step
+    step = self._state.step
     self._logs.write(step, metrics, samples)
     if self._wandb:
       self._wandb.write(self.name, step, metrics)
     self._bar.set_postfix({k: float(metrics[k]) for k in _SHOWN if k in metrics}, refresh=False)
     self._best.offer(step, metrics, self._is_due(step), self._config)
 
-  def _open(self, state: State) -> None:
+  def _open(self, state: Resumable) -> None:
     workdir, self._state = self._workdir, state
     if self.started:
       checkpoint = workdir.store.recover(self.name)
       state.restore(checkpoint)
       if self._pipeline:
         self._pipeline.restore(checkpoint)
-      self._number, self._saved = checkpoint.record["stage_number"], state.run.step
+      self._number, self._saved = checkpoint.record["stage_number"], state.step
       self._best = Best(**checkpoint.record["best"])
       # A kill may have come between a save and its pruning.
       workdir.store.prune(self.name, self._config.checkpoint.keep, self._best.step)
@@ -108,13 +128,13 @@ class Stage:
       self._number = len({checkpoint.path.parent for checkpoint in workdir.store.all()})
       self._saved, self._best = -1, Best()
     folder = workdir.path if self.name == "rl" else workdir.path / self.name
-    self._logs = Logs(folder, workdir.tensorboard / self.name, state.run.step)
+    self._logs = Logs(folder, workdir.tensorboard / self.name, state.step)
     if self.name == "rl":
-      forget_evaluations(workdir.evaluations, after=state.run.step)
+      forget_evaluations(workdir.evaluations, after=state.step)
 
   def _steps(self) -> Iterator[int]:
-    self._finish(self._state.run.step)
-    for step in range(self._state.run.step + 1, self.steps + 1):
+    self._finish(self._state.step)
+    for step in range(self._state.step + 1, self.steps + 1):
       if self._is_ended():
         return
       with signals.deferred(False):

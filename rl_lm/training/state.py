@@ -29,6 +29,11 @@ class State:
     self._optimizers = {name: update.abstract_state for name, update in learner.updates.items()}
     self._snapshots: dict[int, Callable[[], Any]] = {}
 
+  @property
+  def step(self) -> int:
+    """How many steps have been finished."""
+    return self.run.step
+
   def start(self) -> None:
     """Sets up step 0 from the run's policy."""
     learner, run = self._learner, self.run

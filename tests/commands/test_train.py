@@ -268,6 +268,8 @@ def test_every_shipped_config_runs_in_small(name, tmp_path, quick_warm_starts):
     needs_extra("bm25s")
   if config.reward.name == "code" and sandbox.fault():
     pytest.skip(sandbox.fault())
+  if "action_pruning" in config:
+    needs_extra("nasim")
   if "verifier" in config:
     needs_program("dafny")
   rl_lm.train(config, tmp_path)
