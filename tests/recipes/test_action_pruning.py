@@ -286,5 +286,5 @@ def test_settings_that_would_do_nothing_are_refused(key, value, message, tmp_pat
 
 def test_a_missing_extra_is_named(monkeypatch):
   monkeypatch.setitem(sys.modules, "nasim", None)
-  with pytest.raises(UserError, match=r"pip install 'rl_lm\[action_pruning\]'"):
+  with pytest.raises(UserError, match=r"pip install '\.\[action_pruning\]'"):
     load_task("nasim/tiny")

@@ -8,8 +8,9 @@ import numpy as np
 from rl_lm.agents import ACTION_MASK
 from rl_lm.agents.trajectories import checked_mask
 from rl_lm.errors import UserError
+from rl_lm.extras import library
 from rl_lm.recipes.action_pruning.planners import Planner, Situation
-from rl_lm.recipes.action_pruning.tasks import Info, Task, library
+from rl_lm.recipes.action_pruning.tasks import Info, Task
 from rl_lm.rollout.seeds import Stream
 
 
@@ -27,7 +28,8 @@ class PrunedEnv:
   def __init__(
     self, task: Task, planner: Planner | None, plan_steps: int, escape: float, max_steps: int
   ) -> None:
-    self._task, self._planner, self._spaces = task, planner, library("gymnasium").spaces
+    self._task, self._planner = task, planner
+    self._spaces = library("gymnasium", "action_pruning").spaces
     self._plan_steps, self._escape, self._max_steps = plan_steps, escape, max_steps
     self.num_actions = int(task.env.action_space.n)
     self.observation_size = self._spaces.flatdim(task.env.observation_space) + len(task.tactics)

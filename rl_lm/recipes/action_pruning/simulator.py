@@ -11,7 +11,8 @@ from numpy.random import mtrand
 
 from rl_lm.agents import ACTION_MASK
 from rl_lm.errors import UserError, choose
-from rl_lm.recipes.action_pruning.tasks import Info, Tactic, Task, library
+from rl_lm.extras import library
+from rl_lm.recipes.action_pruning.tasks import Info, Tactic, Task
 
 # The columns of an observation, which has a row for each node. Level 2 is given as 1.
 HELD, VALID, LEVEL, EXPANDED = range(4)
@@ -29,7 +30,7 @@ class Simulator:
   _newest = ""  # NASim keeps the layout of its rows on a class, so one scenario works at a time.
 
   def __init__(self, scenario: str) -> None:
-    nasim, spaces = _nasim(), library("gymnasium").spaces
+    nasim, spaces = _nasim(), library("gymnasium", "action_pruning").spaces
     choose("action_pruning.task's scenario", scenario, dict.fromkeys(nasim.AVAIL_BENCHMARKS))
     self._scenario = Simulator._newest = scenario
     self._bits = np.random.MT19937(0)
@@ -116,6 +117,11 @@ def _nasim() -> Any:
   """Importing it switches Matplotlib to Tk, or warns that it cannot."""
   backend = matplotlib.get_backend()
   with warnings.catch_warnings(action="ignore"):
-    nasim = library("nasim")
+    try:
+      nasim = library("nasim", "action_pruning")
+    except UserError as error:
+      if "tkinter" not in str(error):
+        raise
+      raise UserError("NASim imports tkinter, which is missing. Debian has python3-tk.") from None
   matplotlib.use(backend)
   return nasim

@@ -1,11 +1,11 @@
 """What a user supplies: a Gymnasium environment, its tactics, and words for its state."""
 
 import dataclasses
-import importlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 from rl_lm.errors import UserError
+from rl_lm.extras import library
 from rl_lm.user_code import resolve
 
 Info: TypeAlias = Mapping[str, Any]
@@ -46,7 +46,7 @@ class Task:
 
   def __post_init__(self) -> None:
     space = getattr(self.env, "action_space", None)
-    if not isinstance(space, library("gymnasium").spaces.Discrete) or space.start:
+    if not isinstance(space, library("gymnasium", "action_pruning").spaces.Discrete) or space.start:
       raise UserError(
         f"A task's env needs a Discrete action space that starts at 0, but has {space}."
       )
@@ -81,14 +81,3 @@ def load_task(name: str) -> Task:
       "rl_lm.recipes.action_pruning.Task."
     )
   return task
-
-
-def library(name: str) -> Any:
-  """Imports a library of the `action_pruning` extra, or says what to install."""
-  try:
-    return importlib.import_module(name)
-  except ImportError as error:
-    fix = "Run: pip install 'rl_lm[action_pruning]'"
-    if error.name in ("tkinter", "_tkinter"):
-      fix = "It imports Python's tkinter, which Debian and Ubuntu package as python3-tk."
-    raise UserError(f"Action pruning needs {name} ({error}). {fix}") from None
