@@ -87,9 +87,8 @@ class SavedModel:
     run, rows = self._run, self._config.rollout.max_rows
     if requests < rows:
       rows = 2 ** (max(requests, 1).bit_length() - 1)
-    run.generator = Sampler(
-      run.sampler_decoder, run.sampler_mesh, lambda ids: run.tokenizer.decode(ids, True), rows
-    )
+    model = run.sampler_decoder, run.sampler_mesh, lambda ids: run.tokenizer.decode(ids, True)
+    run.generator = Sampler(*model, rows, encoders=run.encoders)
 
 
 def open_models(config: ConfigDict, given: Models) -> list[SavedModel]:

@@ -76,7 +76,9 @@ def sample(config: ConfigDict, trained: Trained | None, prompts: Sequence[str] =
   load_policy(config, trained, run)
   readable = (sys.stdout.encoding or "").lower() == "utf-8"
   for episode in itertools.chain.from_iterable(collect(examples, run)):
-    line = {"prompt": episode.example.prompt, "completion": episode.text}
+    line: dict[str, Any] = {"prompt": episode.example.prompt, "completion": episode.text}
+    if episode.example.media:
+      line["media"] = [medium.name for medium in episode.example.media]
     if episode.example.answer is not None:  # With it, the lines are a log that can be graded.
       line["answer"] = episode.example.answer
     _say(json.dumps({**line, "truncated": episode.truncated}, ensure_ascii=not readable))

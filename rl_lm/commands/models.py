@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import names
 from rl_lm.errors import UserError
-from rl_lm.media.encoders import Encoders, with_senses
+from rl_lm.media.encoders import Encoders, check_same_senses, with_senses
 from rl_lm.memory import return_compilers_memory
 from rl_lm.mesh import make_meshes
 from rl_lm.model import lora
@@ -85,6 +85,7 @@ def open_card(config: ConfigDict, trained: Workdir | None = None) -> ModelCard:
   if trained:
     card, model = ModelCard.load(trained.model_card), trained.read_identity()["config"]["model"]
     card = dataclasses.replace(card, vision=card.vision and model["name"])  # Frozen, so not saved.
+    check_same_senses(card, config.media)
   elif model.name == SCRATCH:
     card = with_senses(ModelCard.from_scratch(**model.scratch), config.media)
   elif model.name:

@@ -12,7 +12,7 @@ from rl_lm.data import selection, tfds
 from rl_lm.data.columns import Wanted, filter_column
 from rl_lm.data.files import find_files, read_file
 from rl_lm.data.filters import Condition, parse_filter
-from rl_lm.data.media import check_columns, read_media
+from rl_lm.data.media import check_columns, read_media, with_marks
 from rl_lm.data.pairs import has_pair_columns, preference_pair
 from rl_lm.data.row_functions import RowFunction
 from rl_lm.data.rows import Row
@@ -20,7 +20,7 @@ from rl_lm.data.splits import SPLITS
 from rl_lm.data.store import Examples
 from rl_lm.data.values import read_answer, read_prompt
 from rl_lm.errors import UserError
-from rl_lm.media.marks import placed
+from rl_lm.media.marks import check_marks
 from rl_lm.types import Example, Medium
 
 _ROWS_THAT_SHOW_COLUMNS = 1000
@@ -61,7 +61,7 @@ def read_examples(
   """
   source, wanted = os.fspath(source), Wanted(prompt_field, answer_field, require_answer)
   conditions = parse_filter(row_filter)
-  tables = _tables(source, wanted, row_function, columns)
+  tables = _tables(source, wanted, row_function, columns, media_fields or {})
   if rows is not None:
     tables = iter([(source, source, rows)])
   if row_function is preference_pair:  # It reads the prompt itself, to tell it from the responses.
@@ -72,7 +72,11 @@ def read_examples(
 
 
 def _tables(
-  source: str, wanted: Wanted, function: RowFunction | None, columns: Sequence[str]
+  source: str,
+  wanted: Wanted,
+  function: RowFunction | None,
+  columns: Sequence[str],
+  media_fields: Mapping[str, str],
 ) -> Iterator[tuple[str, str, Iterable[Row]]]:
   """Yields each file's path, the name that its examples' ids start with, and its rows."""
   if source.startswith(tfds.PREFIX):
@@ -88,7 +92,7 @@ def _tables(
       path, getattr(function, "recognise", None) or recognise, columns
     )
     if splits != SPLITS:
-      rows = selection.in_splits(path, rows, splits, wanted.prompt, function)
+      rows = selection.in_splits(path, rows, splits, wanted.prompt, function, media_fields)
     yield path, label, rows
 
 
@@ -102,6 +106,7 @@ def _examples(
   conditions: Sequence[Condition],
   media_fields: Mapping[str, str],
 ) -> Iterator[Example]:
+  rows = (with_marks(row, media_fields) for row in rows) if media_fields else rows
   rows = selection.changed(source, rows, row_function) if row_function else iter(rows)
   first = list(itertools.islice(rows, _ROWS_THAT_SHOW_COLUMNS))
   if not first:
@@ -119,10 +124,10 @@ def _examples(
     total += 1
     media: Sequence[Medium] = ()
     try:
-      prompt = read_prompt(row, prompt_name, bool(media_fields))
+      prompt = read_prompt(row, prompt_name)
       if media_fields:
         media = read_media(row.fields, media_fields, folder, f"{label}:{row.place}")
-        placed(prompt, media)  # Checks its marks.
+        check_marks(prompt, media, media_fields)
       answer = read_answer(row, answer_name, wanted.require_answer) if answer_name else None
     except UserError as error:
       raise UserError(f"{source}:{row.place}: {error}") from None

@@ -1,8 +1,10 @@
 """Reads the images, videos and sounds that a row names or holds."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
+
+from absl import logging
 
 from rl_lm.data.columns import get, is_blank
 from rl_lm.data.rows import Row
@@ -12,13 +14,36 @@ from rl_lm.types import Medium
 
 
 def check_columns(source: str, rows: Sequence[Row], columns: Mapping[str, str]) -> None:
-  """Refuses a file in which none of the first rows has any of the columns, given by kind."""
-  if columns and all(get(row.fields, name) is None for row in rows for name in columns.values()):
-    (kind, name), *_ = columns.items()
-    raise UserError(
-      f"{source} has no column {name!r}, which data.{kind}_field names. "
-      f"{suggest(name, rows[0].fields)}"
-    )
+  """Warns of each column, given by kind, that the first rows lack. To lack all is an error."""
+  faults = [
+    f"{source} has no column {name!r}, which data.{kind}_field names. "
+    f"{suggest(name, rows[0].fields)}"
+    for kind, name in columns.items()
+    if all(get(row.fields, name) is None for row in rows)
+  ]
+  if faults and len(faults) == len(columns):
+    raise UserError(faults[0])
+  for fault in faults:
+    logging.warning("%s", fault)
+
+
+def with_marks(row: Row, kinds: Collection[str]) -> Row:
+  """Makes each message's part such as `{"type": "image"}` into the text `<image>`."""
+
+  def marked(message: Any) -> Any:
+    if not isinstance(parts := get(message, "content"), list):
+      return message
+    parts = [{"text": f"<{p['type']}>"} if get(p, "type") in [*kinds] else p for p in parts]
+    return {**message, "content": parts}
+
+  chats = {name: [*map(marked, x)] for name, x in row.fields.items() if isinstance(x, list)}
+  return row._replace(fields=row.fields | chats)
+
+
+def media_key(fields: Mapping[str, Any], columns: Mapping[str, str]) -> str:
+  """Returns a text that rows about the same media share, or none if the row has no media."""
+  cells = (get(fields, name) for name in columns.values())
+  return "".join(repr(cell) for cell in cells if not (is_blank(cell) or cell == []))
 
 
 def read_media(

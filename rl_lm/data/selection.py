@@ -7,6 +7,7 @@ from absl import logging
 
 from rl_lm.data.columns import get
 from rl_lm.data.filters import Condition, equal
+from rl_lm.data.media import media_key
 from rl_lm.data.pairs import opening_of
 from rl_lm.data.row_functions import RowFunction
 from rl_lm.data.rows import OddRow, Row
@@ -22,16 +23,18 @@ def in_splits(
   splits: Collection[str],
   prompt_field: str = "",
   function: RowFunction | None = None,
+  media_fields: Mapping[str, str] | None = None,
 ) -> Iterator[Row]:
   """Yields the rows that belong to one of `splits`. Pairs of responses go by their prompt.
 
-  If the row function has a method `split_key`, rows go by the text that it gives.
+  If the row function has a method `split_key`, rows go by the text that it gives. Before either,
+  rows with media go by those.
   """
   total = kept = 0
   key_of = getattr(function, "split_key", lambda fields: opening_of(fields, prompt_field))
   for row in rows:
     total += 1
-    key = key_of(row.fields)
+    key = media_key(row.fields, media_fields or {}) or key_of(row.fields)
     if (split_of(key) if key else split_of_row(row.fields)) in splits:
       kept += 1
       yield row

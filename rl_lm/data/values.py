@@ -12,7 +12,6 @@ from rl_lm.data import rows
 from rl_lm.data.columns import PLACEHOLDER, get, is_blank, is_scalar
 from rl_lm.data.rows import Row
 from rl_lm.errors import UserError, suggest
-from rl_lm.media.marks import KINDS
 from rl_lm.types import Messages
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -25,11 +24,8 @@ _SPREADSHEET_ERRORS = frozenset(("#DIV/0!", "#N/A", "#NAME?", "#NUM!", "#REF!", 
 _DECIMAL_COMMA = re.compile(r"\s*-?(?![1-9]\d{0,2},\d{3}\b)\d[\d.\s]*,\d+\s*")
 
 
-def read_prompt(row: Row, name: str, marks: bool = False) -> str | Messages:
-  """Returns the column `name`, or that template with the row's columns filled in.
-
-  With `marks`, a message's part such as `{"type": "image"}` becomes `<image>`.
-  """
+def read_prompt(row: Row, name: str) -> str | Messages:
+  """Returns the column `name`, or that template with the row's columns filled in."""
   value = get(row.fields, name)
   if value is None and (columns := PLACEHOLDER.findall(name)):
     texts = {column: _as_text(get(row.fields, column)) for column in columns}
@@ -41,7 +37,7 @@ def read_prompt(row: Row, name: str, marks: bool = False) -> str | Messages:
       return whole(value, name)
     value = _parse_chat(value, name)
   if isinstance(value, list):
-    return _messages(list(map(_with_marks, value)) if marks else value, name)
+    return _messages(value, name)
   raise UserError(
     f"the prompt {name!r} is {reprlib.repr(value)}. "
     "Set data.prompt_field to a column of text or of chat messages."
@@ -116,13 +112,6 @@ def _python_literal(text: str) -> Any:
   with warnings.catch_warnings(action="ignore"):
     # NumPy prints an array of messages with line breaks in place of commas.
     return ast.literal_eval(text.strip().replace("}\n {", "}, {"))
-
-
-def _with_marks(message: Any) -> Any:
-  if not isinstance(parts := get(message, "content"), list):
-    return message
-  marked = [{"text": f"<{p['type']}>"} if get(p, "type") in KINDS else p for p in parts]
-  return {**message, "content": marked}
 
 
 def _messages(value: list[Any], name: str) -> Messages:

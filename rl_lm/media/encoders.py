@@ -121,6 +121,16 @@ def with_senses(card: ModelCard, options: Mapping[str, Any]) -> ModelCard:
   return _recording(card, dataclasses.replace(senses, **recorded))
 
 
+def check_same_senses(card: ModelCard, options: Mapping[str, Any]) -> None:
+  """Refuses a `media` key that a trained workdir's own card would overrule."""
+  for key, own in dataclasses.asdict(Senses.read(card.config)).items():
+    if options.get(key) and options[key] != own:
+      raise UserError(
+        f"media.{key} is {options[key]!r}, but the run was trained with {own!r}. To try another, "
+        "name the run's hf folder in model.name."
+      )
+
+
 def _recording(card: ModelCard, senses: Senses) -> ModelCard:
   settings = {key: x for key, x in dataclasses.asdict(senses).items() if x}
   return dataclasses.replace(card, config={**card.config, KEY: settings})

@@ -16,6 +16,7 @@ from rl_lm.types import Medium
 # Other formats can run a program, as EPS does, or name more files and addresses, as playlists do.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 _CONTAINERS = "wav,flac,mp3,ogg,aiff,aac,mov,mp4,m4a,matroska,webm,avi,gif,apng,mpeg,mpegts"
+_STREAMED = 0x7FFF0000  # A writer that cannot seek back gives about the largest size.
 
 
 def from_file(kind: str, path: str | Path) -> Medium:
@@ -101,7 +102,23 @@ def _opened(medium: Medium, track: str) -> Iterator[Iterator[Any]]:
   ):
     if not (tracks := getattr(container.streams, track)):
       raise ValueError(f"it has no {track} track")
+    _check_is_whole(stream.getvalue())
     yield container.decode(tracks[0])
+
+
+def _check_is_whole(content: bytes) -> None:
+  """A cut file would decode as a shorter one, so it is held to the size that its header gives."""
+  if content[:4] in (b"RIFF", b"FORM"):
+    size = int.from_bytes(content[4:8], "little" if content[:4] == b"RIFF" else "big")
+    cut = len(content) < size < _STREAMED
+  elif content[:4] == b"\x1aE\xdf\xa3" and (start := content.find(b"\x18S\x80g", 0, 256)) > 0:
+    width = 9 - content[start + 4].bit_length()  # Of Matroska's segment size, which marks its own.
+    size = int.from_bytes(content[start + 4 : start + 4 + width], "big") - 2 ** (7 * width)
+    cut = len(content) < size < 2 ** (7 * width) - 1
+  else:
+    cut = False
+  if cut:
+    raise ValueError("it is cut short")
 
 
 @contextlib.contextmanager

@@ -47,7 +47,8 @@ class ImageEncoder:
       side = tower.patch * tower.grid
     else:
       example = "HuggingFaceTB/SmolVLM-256M-Instruct"
-      with reading_config(name, "media.image_encoder", VISION_FAMILY, example) as config:
+      key = "model.name" if own else "media.image_encoder"
+      with reading_config(name, key, VISION_FAMILY, example) as config:
         tower, self._settings = _tower(config), image_settings(name, senses)
         side = self._settings["max_image_size"]["longest_edge"]
     _check_sizes(tower, side, senses.longest_edge)

@@ -1,8 +1,7 @@
 """Where in a prompt its media go: at `<image>`, `<video>` and `<audio>`, or else at the start."""
 
-import collections
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rl_lm.errors import UserError
 from rl_lm.model.senses import MARK
@@ -12,22 +11,34 @@ KINDS = ("image", "video", "audio")
 _MARKS = re.compile(f"<({'|'.join(KINDS)})>")
 
 
+def check_marks(prompt: str | Messages, media: Sequence[Medium], kinds: Collection[str]) -> None:
+  """Refuses a prompt that has marks of one of these kinds, but not one for each medium."""
+  found = [kind for text in _texts(prompt) for kind in _MARKS.findall(text)]
+  for kind in kinds:
+    if (marks := found.count(kind)) not in (0, count := sum(m.kind == kind for m in media)):
+      raise UserError(
+        f"the prompt has {marks} of <{kind}>, but its row has {count} in data.{kind}_field. Give "
+        f"each a mark, or none. For the word itself, write < {kind}>."
+      )
+
+
 def placed(prompt: str | Messages, media: Sequence[Medium]) -> tuple[str | Messages, list[Medium]]:
   """Returns the prompt with `MARK` in each medium's place, and the media in that order."""
-  texts = [prompt] if isinstance(prompt, str) else [m.get("content") or "" for m in prompt]
-  marks = collections.Counter(kind for text in texts for kind in _MARKS.findall(text))
-  waiting = {kind: [medium for medium in media if medium.kind == kind] for kind in KINDS}
-  for kind, count in marks.items():
-    if count != len(waiting[kind]):
-      raise UserError(
-        f"the prompt has {count} of <{kind}>, but its row has {len(waiting[kind])} in "
-        f"data.{kind}_field. Give each a mark, or none."
-      )
+  waiting = {m.kind: [alike for alike in media if alike.kind == m.kind] for m in media}
+  check_marks(prompt, media, waiting)
+  texts, ordered = _texts(prompt), []
   roles = ["user"] if isinstance(prompt, str) else [message["role"] for message in prompt]
+  unmarked = (m.kind for m in media if not any(f"<{m.kind}>" in text for text in texts))
   first = roles.index("user") if "user" in roles else 0
-  texts[first] = "".join(f"<{m.kind}>" for m in media if m.kind not in marks) + texts[first]
-  ordered = [waiting[kind].pop(0) for text in texts for kind in _MARKS.findall(text)]
-  texts = [_MARKS.sub(MARK, text) for text in texts]
+  texts[first] = "".join(f"<{kind}>" for kind in unmarked) + texts[first]
+
+  def mark(found: re.Match[str]) -> str:
+    if found[1] not in waiting:
+      return without_marks(found[0]) if found[0] == MARK else found[0]
+    ordered.append(waiting[found[1]].pop(0))
+    return MARK
+
+  texts = [_MARKS.sub(mark, text) for text in texts]
   if isinstance(prompt, str):
     return texts[0], ordered
   return [{**m, "content": t} if t else m for m, t in zip(prompt, texts, strict=True)], ordered
@@ -36,3 +47,7 @@ def placed(prompt: str | Messages, media: Sequence[Medium]) -> tuple[str | Messa
 def without_marks(text: str) -> str:
   """Makes whatever looks like a mark plain text."""
   return _MARKS.sub(r"< \1>", text)
+
+
+def _texts(prompt: str | Messages) -> list[str]:
+  return [prompt] if isinstance(prompt, str) else [m.get("content") or "" for m in prompt]

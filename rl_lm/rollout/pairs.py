@@ -104,6 +104,11 @@ def _has_score_head(config: ConfigDict) -> bool:
 def _group(example: Example, encode: PromptEncoder, config: ConfigDict, run: Handle) -> Group:
   chosen, rejected, p = pair_of(example)
   if _has_score_head(config):
+    if encode.encoders and encode.encoders.widths:
+      raise UserError(
+        "A reward model reads text alone, but this model reads media. Name a model of text, or "
+        "train a judge with --config=omni_rrm."
+      )
     texts = [(example, chosen), (example, rejected)]
     episodes = scored_texts(texts, encode.tokenizer, encode.chat, encode.tokenizer.pad_id)
   else:

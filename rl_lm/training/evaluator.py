@@ -149,7 +149,7 @@ def _graded(records: Sequence[Mapping[str, Any]]) -> Group:
   nothing = np.zeros(0, int)
   return [
     Episode(
-      Example(record["example"], record["prompt"]),
+      Example(record["example"], record["prompt"], media=record.get("media", ())),
       context=(),
       tokens=nothing,
       chosen=nothing,

@@ -13,6 +13,7 @@ from PIL import Image
 
 from rl_lm.commands.datasets import fingerprint
 from rl_lm.data import read_examples
+from rl_lm.data.pairs import preference_pair
 from rl_lm.errors import UserError
 from rl_lm.media import files
 from rl_lm.media.marks import placed
@@ -98,6 +99,39 @@ def test_a_damaged_file_is_named(tmp_path, kind, damage):
   (tmp_path / "bad").write_bytes(content)
   with pytest.raises(UserError, match=rf"The {kind} .*bad is damaged"):
     decode(files.from_file(kind, tmp_path / "bad"))
+
+
+@pytest.mark.parametrize("name", ["x.wav", "x.avi", "x.mkv"])
+def test_a_file_that_is_cut_short_is_not_read_as_a_shorter_one(tmp_path, name):
+  needs_extra("av")
+  make, decode = (tone, files.sound_of) if name == "x.wav" else (film, files.frames_of)
+  content = files.content_of(whole := make(tmp_path / name))
+  assert len(decode(whole, 8000))
+  with pytest.raises(UserError, match="cut short"):
+    decode(files.from_bytes(whole.kind, "it", content[:-100]), 8000)
+
+
+def test_a_tag_is_text_unless_its_kind_is_in_use(tmp_path):
+  image, sound = picture(tmp_path / "a.png"), Medium("audio", "s", "0c")
+  rows = write_rows(tmp_path / "d.jsonl", [{"question": "Use <video>.", "image": "a.png"}])
+  assert placed(read(rows)[0].prompt, [image]) == ("<image>Use <video>.", [image])
+  assert placed("An <image>?", [sound]) == ("<image>An < image>?", [sound])
+
+
+def test_pairs_may_have_parts_and_are_split_by_their_media(tmp_path, caplog):
+  prompt = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Colour?"}]}]
+  names = [picture(tmp_path / f"{n}.png", n).name for n in range(20)]
+  rows = [{"prompt": prompt, "chosen": c, "rejected": "z", "image": n} for n in names for c in "xy"]
+  path, fields = write_rows(tmp_path / "d.jsonl", rows), {"image": "image", "audio": "sound"}
+  train, test = (
+    read_examples(
+      f"{path}@{split}", require_answer=False, row_function=preference_pair, media_fields=fields
+    )
+    for split in ("train", "test")
+  )
+  assert test[0].prompt[0]["content"] == "<image>Colour?"
+  assert {e.media for e in train}.isdisjoint(e.media for e in test)
+  assert "no column 'sound'" in caplog.text
 
 
 def test_a_photograph_is_turned_upright(tmp_path):

@@ -87,6 +87,32 @@ def test_a_new_projector_on_a_text_model_is_trained_under_lora(config, tmp_path)
     assert abs(change).max() == pytest.approx(config.optimizer.learning_rate, rel=0.01)
 
 
+def test_a_model_learns_from_pictures_and_every_mode_shows_it_them(tmp_path, capsys):
+  config = rl_lm.load_config("image_grpo:tiny")
+  config.supervised.steps, config.rl.steps, config.mesh.data = 50, 0, 1
+  results = rl_lm.train(config, run := tmp_path / "run")
+  assert results["after"]["correct"] > 0.9  # The words alone would give 0.25.
+  assert results["gain"]["interval"][1] < 0.5  # Each picture counts as a prompt of its own.
+
+  capsys.readouterr()
+  assert main([f"--workdir={run}", "--mode=sample"]) == 0
+  assert "task:colours/test:1" in json.loads(capsys.readouterr().out.splitlines()[0])["media"][0]
+  cascade = ["--mode=cascade", f"--models={run}", f"--config={run}/config.json"]
+  assert main([*cascade, f"--workdir={tmp_path}/cascade"]) == 0
+  assert main([f"--workdir={run}", "--mode=eval", "--config.media.frames=3"]) == 2
+  assert "media.frames is 3, but the run was trained with 0" in capsys.readouterr().err
+
+
+def test_a_reward_model_refuses_media(tmp_path):
+  config, row = rl_lm.load_config("reward_model:tiny"), {"chosen": "x", "rejected": "y"}
+  row |= {"prompt": "q", "image": picture(tmp_path / "a.png").name}
+  config.data.update(train=write_rows(tmp_path / "d.jsonl", [row]), eval="", image_field="image")
+  config.recipe, config.media.image_encoder = "rlvr", "scratch"
+  config.supervised.update(steps=0, data="")
+  with pytest.raises(UserError, match="A reward model reads text alone"):
+    rl_lm.train(config, tmp_path / "run")
+
+
 def test_a_damaged_file_stops_the_command_before_anything_is_written(config, tmp_path, capsys):
   (tmp_path / "a.png").write_bytes(b"\x89PNG")
   (tmp_path / "c.json").write_text(json.dumps(config.to_dict()))

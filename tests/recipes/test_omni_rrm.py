@@ -267,7 +267,8 @@ def test_the_recipe_trains_on_hard_pairs_saves_them_and_gives_a_judge(tmp_path):
   summary = json.loads((run / "synthetic_pairs/train_summary.json").read_text())
   assert 0 < len(hard) == summary["hard"] < len(saved) == summary["kept"]
   assert all(len(example.media) == 1 for example in saved)
-  assert {s["prompt"] for s in read_lines(run / "samples.jsonl")} == {e.prompt for e in hard}
+  samples = read_lines(run / "samples.jsonl")
+  assert {s["prompt"] for s in samples} == {e.prompt for e in hard} and samples[0]["media"]
 
   assert rl_lm.train(config, run) == results and Graded.calls == calls
   with pytest.raises(UserError, match="holds another run"):
@@ -284,6 +285,7 @@ def test_the_recipe_trains_on_hard_pairs_saves_them_and_gives_a_judge(tmp_path):
     ({"omni_rrm.text_only": "strong"}, "has no answer, which strong is told"),
     ({"omni_rrm.text_only": ""}, "agreed on no train pair.*equal_responses"),
     ({"rubric_pair.hard_margin": 0}, "None of the .* pairs is hard"),
+    ({"strong.factory": "", "strong.model": "scratch"}, "strong.model cannot read .*text_only"),
     ({"second_teacher.factory": ""}, "--config.second_teacher.model"),
   ],
 )

@@ -111,6 +111,8 @@ def _sample(record: Mapping[str, Any], source: str) -> Sample:
   if isinstance(said := record.get("messages"), list):  # The last is the completion, if graded.
     messages = messages + (said[:-1] if record.get("completion") else said)
   turns = [_turn(message) for message in messages]
+  if isinstance(media := record.get("media"), list):
+    turns.insert(0, ["media", _text("\n".join(map(str, media)))])
   if (extra := len(turns) - _MOST_MESSAGES) > 0:
     turns[1 : 1 + extra] = [["…", f"[{extra} messages left out]"]]
   sample = {

@@ -87,4 +87,4 @@ vars(omni_rrm).update(makes_examples=True, keeps_media=True)
 
 def _read(job: Job, source: str, split: str) -> Sequence[Example]:
   """Every file is decoded now, so that a damaged one costs no teacher's time."""
-  return job.fitting(source, job.read_prompts(source, split)) if source else []
+  return job.fitting(source, [*job.read_prompts(source, split)]) if source else []

@@ -14,7 +14,7 @@ from rl_lm.config import flatten, options_of
 from rl_lm.errors import UserError
 from rl_lm.media.marks import KINDS
 from rl_lm.recipes.omni_rrm.record import Record
-from rl_lm.recipes.omni_rrm.rows import RESPONSES, RubricPair, as_question
+from rl_lm.recipes.omni_rrm.rows import RESPONSES, RubricPair, question_of
 from rl_lm.recipes.omni_rrm.synthesis import TEACHERS, WRITERS, Draft, Synthesis
 from rl_lm.recipes.parts import check_unchanged, in_parts, write_rows
 from rl_lm.rewards.judges.cache import fingerprint
@@ -79,7 +79,7 @@ def _item(question: Example, seed: list[int]) -> dict[str, Any]:
 def _row(question: Example, draft: Draft) -> dict[str, Any]:
   record = Record.parse(draft["teacher"])
   own = {name: draft[name] for name in (*RESPONSES, "strong")}
-  return {"question": as_question(question.prompt), **own, "record": record and record.written()}
+  return {"question": question_of(question), **own, "record": record and record.written()}
 
 
 def _saved(job: Job, folder: Path, pair: Example) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -22,7 +22,6 @@ from rl_lm.types import Example
 RESPONSES = ("response_a", "response_b")
 _OTHER = {"A": "B", "B": "A"}
 _PLACE = re.compile(r"\{(question|a|b)\}")
-_MARK = re.compile(f"<(?:{'|'.join(KINDS)})>")
 _KEY_HELP = {
   "score_A": "0 to 10",
   "score_B": "0 to 10",
@@ -62,12 +61,16 @@ class RubricPair:
       raise UserError("rubric_pair.template must hold each of {question}, {a} and {b}.")
     self.reasoning_first, self._template, self._margin = reasoning_first, template, hard_margin
     self._field = config.data.prompt_field if config else ""
+    self._kinds = [kind for kind in KINDS if config and config.data[f"{kind}_field"]]
 
   def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
     if not (row.keys() >= set(RESPONSES) and row.keys() & {"record", "better"}):
       return self.labelled(self._in_slots(preference_pair(row, self._field)))
-    name, _ = Wanted(self._field, "", False).find("the row", [own := Row(1, row)])
-    return self.labelled({**row, "question": as_question(read_prompt(own, name, marks=True))})
+    field = (
+      "question" if row.keys() >= {"question", "record"} else self._field
+    )  # As ours are saved.
+    name, _ = Wanted(field, "", False).find("the row", [own := Row(1, row)])
+    return self.labelled({**row, "question": as_question(read_prompt(own, name), self._kinds)})
 
   def labelled(self, row: Mapping[str, Any]) -> dict[str, Any]:
     """Adds `prompt`, `answer`, and from a record `scores` and `level`, which is hard or easy."""
@@ -108,15 +111,23 @@ class RubricPair:
     # Many rows may have the same texts, and differ only in their media.
     swap = int(fingerprint(repr(pair)), 16) % 2
     slots = dict(zip(RESPONSES, responses[::-1] if swap else responses, strict=True))
-    return {**pair, **slots, "question": as_question(pair["prompt"]), "better": "AB"[swap]}
+    question = as_question(pair["prompt"], self._kinds)
+    return {**pair, **slots, "question": question, "better": "AB"[swap]}
 
 
-def as_question(prompt: Prompt) -> str:
-  """Returns a prompt as text without marks: every model here is shown the media first."""
+def question_of(example: Example) -> str:
+  """Returns an example's prompt as the judge and the teachers are shown it."""
+  return as_question(example.prompt, [medium.kind for medium in example.media])
+
+
+def as_question(prompt: Prompt, kinds: Sequence[str]) -> str:
+  """Returns text without the marks of these kinds: every model here is shown the media first."""
   if not isinstance(prompt, str):
     turns = [(message["role"], message.get("content") or "") for message in prompt]
     prompt = turns[0][1] if len(turns) == 1 else "\n\n".join(f"{r}: {text}" for r, text in turns)
-  return without_marks(_MARK.sub("", prompt)).strip()
+  for kind in kinds:
+    prompt = prompt.replace(f"<{kind}>", "")
+  return prompt.strip()
 
 
 def asking_for_record(context: Mapping[str, str], a: str, b: str, reasoning_first: bool) -> str:

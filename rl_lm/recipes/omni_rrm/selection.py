@@ -11,7 +11,7 @@ from rl_lm.errors import UserError
 from rl_lm.judge_options import JudgeOptions
 from rl_lm.model.card import ModelCard
 from rl_lm.recipes.omni_rrm.record import Record
-from rl_lm.recipes.omni_rrm.rows import RubricPair, as_question
+from rl_lm.recipes.omni_rrm.rows import RubricPair, question_of
 from rl_lm.rewards.judges import Failure
 from rl_lm.rewards.judges.local import LocalJudge
 from rl_lm.rollout.prompts import PromptEncoder
@@ -34,19 +34,23 @@ class Incumbent:
     run: The workdir of the judge. It is asked as it was there, and decodes greedily.
     dtype: As for any judge.
     device: Likewise.
+    cache: As `media.cache`.
   """
 
   is_relative = True
   needs_timeout = False
 
-  def __init__(self, run: str = "", dtype: str = "float32", device: int = 0) -> None:
+  def __init__(
+    self, run: str = "", dtype: str = "float32", device: int = 0, cache: str = ""
+  ) -> None:
     folder = Path(run).expanduser()
     if not (run and (folder / "config.json").is_file() and (folder / "hf").is_dir()):
       raise UserError(f"incumbent.run is {run!r}. Name the workdir of a finished omni_rrm run.")
     config, model = load_config(folder / "config.json"), str(folder / "hf")
     if config.data.row_function != "rubric_pair":
       raise UserError(f"incumbent.run: {run} did not train a judge. Name an omni_rrm run.")
-    options = JudgeOptions.checked("incumbent", {"model": model, "dtype": dtype, "device": device})
+    given = {"model": model, "dtype": dtype, "device": device, "cache": cache}
+    options = JudgeOptions.checked("incumbent", given)
     self._judge, data = LocalJudge(options, "incumbent"), config.data
     self._pairs = RubricPair(**options_of(config, "rubric_pair"))
     tokenizer = ModelCard.load(model).tokenizer  # A judge's own has thinking turned off.
@@ -84,8 +88,7 @@ class Incumbent:
   def verdicts(self, matches: Sequence[tuple[Example, str, str]]) -> list[str | None]:
     """Returns A, B, equal, or None where the judge wrote no consistent record."""
     asked = (
-      Example(e.id, self._pairs.prompt(as_question(e.prompt), a, b), media=e.media)
-      for e, a, b in matches
+      Example(e.id, self._pairs.prompt(question_of(e), a, b), media=e.media) for e, a, b in matches
     )
     requests, verdicts = [Request(self._encode(example), (0,)) for example in asked], []
     for done in self._judge.complete(requests, self._sampling) if requests else ():

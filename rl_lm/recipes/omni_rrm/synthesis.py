@@ -10,7 +10,7 @@ import numpy as np
 from rl_lm.data.columns import is_blank
 from rl_lm.errors import UserError, choose, suggest
 from rl_lm.recipes.omni_rrm.record import CRITERIA, Record
-from rl_lm.recipes.omni_rrm.rows import RESPONSES, as_question, asking_for_record
+from rl_lm.recipes.omni_rrm.rows import RESPONSES, asking_for_record, question_of
 from rl_lm.rewards.judges import Failure, Judge, Prompt, quoted
 from rl_lm.types import Example
 
@@ -124,18 +124,25 @@ class Synthesis:
     return records
 
   def _to_answer(self, role: str, question: Example) -> Prompt:
-    text = as_question(question.prompt)
+    text = question_of(question)
     if role == "strong" and role in self.text_only:
       text = f"{quoted(self._context(role, question))}\n\nAnswer the question in your own words."
     return self._shown(role, question, text)
 
   def _context(self, role: str, question: Example) -> Mapping[str, str]:
     told = {"reference answer": str(question.answer)} if role in self.text_only else {}
-    return {"question": as_question(question.prompt), **told}
+    return {"question": question_of(question), **told}
 
   def _shown(self, role: str, question: Example, text: str) -> Prompt:
-    media = {"media": question.media} if question.media and role not in self.text_only else {}
-    return [{"role": "user", "content": text, **media}]
+    if not question.media or role in self.text_only:
+      return [{"role": "user", "content": text}]
+    encoders = getattr(self.model(role), "encoders", None)
+    if encoders and (unread := [m.name for m in question.media if not encoders.reads(m)]):
+      raise UserError(
+        f"{role}.model cannot read {unread[0]}. Name a model that can, or add {role} to "
+        "omni_rrm.text_only."
+      )
+    return [{"role": "user", "content": text, "media": question.media}]
 
 
 def record_from_ratings(ratings: np.ndarray) -> Record:

@@ -25,6 +25,8 @@ def outside_writer(collect: Collector, *, config: ConfigDict) -> Collector:
   size, reward = collect.group_size, collect.reward
 
   def collect_outside(examples: Sequence[Example], run: Handle) -> list[Group]:
+    if any(example.media for example in examples):
+      raise UserError("outside_writer is given text alone, but these prompts have media.")
     if run.step:
       logging.warning("This evaluates the writer, and not the trained policy. See eval.collector.")
     replies = hosts.on_first(
