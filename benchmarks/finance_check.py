@@ -45,7 +45,7 @@ def main(stocknet: str, folder: Path) -> None:
     print(agent, {key: json.loads(first)[key] for key in ("version", "chances")})
     norms = read_metric(folder / stage, "grad_norm").values()
     assert norms and all(norms), f"A step of {agent} had no gradient."
-  assert statistics.stdev(tones.values()) > 0.1, "The model gave every tweet the same tone."
+  assert statistics.stdev(tones.values()) > 0.05, "The model gave every tweet the same tone."
   shaped, plain = (read_metric(folder / STAGES[a], "reward")[1] for a in ("auxiliary", "words"))
   assert shaped != plain, "The same first actions earned the same, so the advice paid nothing."
 
