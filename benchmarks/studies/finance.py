@@ -45,6 +45,7 @@ SHARED: dict[str, Any] = {
 }
 MARKETS: dict[str, dict[str, Any]] = {
   "signal": {"market.drift": 0.002, "finance.check_causality": True},
+  "strong": {"market.drift": 0.005, "finance.plausible_sharpe": 8.0},
   "null": {"market.drift": 0.0},
   "leak": {
     **{"market.drift": 0.0, "folds.count": 1, "market.days": 2760, "rl.steps": 16},
