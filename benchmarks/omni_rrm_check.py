@@ -28,7 +28,8 @@ _SHARED: dict[str, Any] = {
 }
 _JUDGE: dict[str, Any] = {
   "omni_rrm": {"asking": "ratings", "response_tokens": 12},
-  "rubric_pair": {"template": "Question: {question}\nA: {a}\nB: {b}", "hard_margin": 3},
+  # A model that cannot see is so weak that no pair is within the usual margin.
+  "rubric_pair": {"template": "Question: {question}\nA: {a}\nB: {b}", "hard_margin": 7},
   "supervised": {"batch_size": 1, "optimizer": {"learning_rate": 2e-4, "decay": "linear"}},
   "rollout": {"prompts_per_step": 2, "group_size": 4, "max_new_tokens": 112, "temperature": 0.7},
   "rl.steps": 2,

@@ -57,7 +57,7 @@ SHARED: dict[str, Any] = {
   "second_teacher.factory": "benchmarks.studies.omni_rrm:SecondTeacher",
   "rubric_pair.template": "{question}{a}|{b}=",
   "supervised": {"steps": _SFT_STEPS, "batch_size": _BATCH},
-  # Without the decay, RL's smaller steps would gain by settling the weights alone.
+  # Without the decay, RL's smaller steps might gain by settling the weights alone.
   "supervised.optimizer": {"name": "muon", "learning_rate": 1e-2, "decay": "cosine"},
   "rollout": {"prompts_per_step": _BATCH, "group_size": _GROUP, "max_new_tokens": 24},
   "optimizer": {"name": "muon", "learning_rate": 1e-3, "measure_spectrum_every": 0},
