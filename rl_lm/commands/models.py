@@ -110,7 +110,7 @@ def initial_params(config: ConfigDict, run: Run) -> PyTree:
   shardings = jax.tree.map(lambda leaf: leaf.sharding, run.abstract_params)
   key = jax.random.key(config.seed)
   if config.model.name == SCRATCH:
-    return jax.jit(run.decoder.random_params, out_shardings=shardings)(key)
+    return run.decoder.random_params_on(run.mesh, key)
   added = set(run.decoder.arch.projectors)
   added -= set(architecture_of(config.model.name).projectors if added else ())
 

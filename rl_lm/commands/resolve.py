@@ -107,7 +107,8 @@ def optimizer_of(key: str, options: ConfigDict, updates: int) -> optax.GradientT
     key,
     optim.make_schedule,
     peak=options.learning_rate,
-    total_steps=max(updates, 1),
+    # A constant rate ignores it, and runs of any length then share the update's program.
+    total_steps=1 if options.decay == "constant" else max(updates, 1),
     warmup_steps=min(options.warmup_steps, updates),
     decay=options.decay,
     final_fraction=options.final_fraction,

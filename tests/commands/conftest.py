@@ -2,7 +2,9 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 from rl_lm.config import load_config
 from rl_lm.main import main
@@ -21,6 +23,13 @@ def write_rows(path, rows):
 def read_lines(path, timings=False):
   lines = [json.loads(line) for line in path.read_text().splitlines()]
   return [{k: v for k, v in line.items() if timings or "seconds" not in k} for line in lines]
+
+
+def assert_trained(workdir):
+  """Every step had a gradient, and the export is sound."""
+  assert all(line["grad_norm"] > 0 for line in read_lines(workdir / "metrics.jsonl"))
+  weights = safetensors.numpy.load_file(workdir / "hf/model.safetensors")
+  assert all(w.dtype == np.float32 and np.isfinite(w).all() for w in weights.values())
 
 
 def small_config(folder):

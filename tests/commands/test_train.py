@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +18,11 @@ import safetensors.numpy
 
 import rl_lm
 from rl_lm import sandbox
-from rl_lm.config import shipped_configs
+from rl_lm.config import check_config, shipped_configs, shrink
 from rl_lm.errors import UserError
 from rl_lm.objectives import group_advantage
-from tests.commands.conftest import read_lines, varied, write_rows
+from tests.commands import test_combinations
+from tests.commands.conftest import assert_trained, read_lines, varied, write_rows
 from tests.helpers import needs_extra, needs_program
 
 
@@ -258,8 +260,36 @@ def test_each_program_compiles_once_for_each_shape(config, tmp_path, caplog, dev
   assert all(1 <= counts[name] <= 3 for name in ("_add_gradient", "_decode_program"))
 
 
-@pytest.mark.parametrize("name", shipped_configs())
-def test_every_shipped_config_runs_in_small(name, tmp_path, quick_warm_starts):
+# Each of these tests trains the config to its end, so it is not run again here.
+RUN_ELSEWHERE = {
+  "quickstart": "commands.test_quickstart:test_the_quickstart_learns_to_abstain_selectively",
+  "frontier": "colabs.test_notebooks:test_it_runs_and_shows_its_results",
+  "prpo": "recipes.test_prpo:test_a_run_fires_the_pooled_term_resumes_exactly_and_evaluates",
+  "rlaif_direct": "recipes.test_rlaif:test_a_run_keeps_no_key_and_may_move_to_another_server",
+  "rlsf": "recipes.test_rlsf:test_both_tiny_configs_train",
+  "rlsf_dpo": "recipes.test_rlsf:test_both_tiny_configs_train",
+}
+# These differ from grpo in their loss or their collector, which test_combinations.py trains with.
+COMBINED = [name for name in test_combinations.CONFIGS if name != "grpo"]
+
+
+@pytest.mark.parametrize("name", RUN_ELSEWHERE)
+def test_a_config_that_is_not_run_here_has_a_test_of_its_own(name):
+  module, test = RUN_ELSEWHERE[name].split(":")
+  source = (Path(__file__).parents[1] / f"{module.replace('.', '/')}.py").read_text()
+  assert f"def {test}(" in source and name in source
+  check_config(rl_lm.load_config(f"{name}:tiny"))
+
+
+@pytest.mark.parametrize("name", COMBINED)
+def test_a_config_of_the_combinations_shrinks_as_grpo_does(name):
+  shrunk = shrink(rl_lm.load_config(name), "tiny")
+  assert rl_lm.load_config(f"{name}:tiny").to_dict() == shrunk.to_dict()
+  check_config(shrunk)
+
+
+@pytest.mark.parametrize("name", sorted(shipped_configs().keys() - {*RUN_ELSEWHERE, *COMBINED}))
+def test_every_other_shipped_config_runs_in_small(name, tmp_path, quick_warm_starts):
   config = rl_lm.load_config(f"{name}:tiny")
   config.mesh.data = 1
   if config.data.train.startswith("task:gym."):
@@ -273,6 +303,4 @@ def test_every_shipped_config_runs_in_small(name, tmp_path, quick_warm_starts):
   if "verifier" in config:
     needs_program("dafny")
   rl_lm.train(config, tmp_path)
-  assert all(line["grad_norm"] > 0 for line in read_lines(tmp_path / "metrics.jsonl"))
-  weights = safetensors.numpy.load_file(tmp_path / "hf/model.safetensors")
-  assert all(w.dtype == np.float32 and np.isfinite(w).all() for w in weights.values())
+  assert_trained(tmp_path)

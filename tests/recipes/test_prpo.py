@@ -23,7 +23,7 @@ from rl_lm.recipes.prpo.orders import draw_orders
 from rl_lm.rollout.wrappers import collector_metrics
 from rl_lm.sampling import Sampler
 from rl_lm.types import Example, Outcome, Score
-from tests.commands.conftest import read_lines
+from tests.commands.conftest import assert_trained, read_lines
 from tests.helpers import episode
 
 CONFIG = rl_lm.load_config("prpo")
@@ -231,7 +231,8 @@ def test_a_run_fires_the_pooled_term_resumes_exactly_and_evaluates(tmp_path, qui
   whole, resumed = tmp_path / "whole", tmp_path / "resumed"
   after = rl_lm.train(config, whole)["after"]
   lines = read_lines(whole / "metrics.jsonl")
-  assert all(line["orders/only_pooled"] > 0 and line["grad_norm"] > 0 for line in lines)
+  assert all(line["orders/only_pooled"] > 0 for line in lines)
+  assert_trained(whole)
   assert all(line["with_advantage"] == pytest.approx(1 - line["flat_groups"]) for line in lines)
   assert (after["examples"], after["samples"]) == (32, 128) and 0 < after["agreement"] < 1
 

@@ -13,6 +13,7 @@ from rl_lm.errors import UserError
 from rl_lm.recipes import judge_labels
 from rl_lm.recipes.rlvr import warm_start
 from rl_lm.rewards.judges import client
+from tests.commands.conftest import assert_trained
 from tests.rewards.judges.server import completion, serving, status
 
 KEY = "sk-test-0123456789abcdefghij"
@@ -153,6 +154,7 @@ def test_a_run_keeps_no_key_and_may_move_to_another_server(server, tmp_path, qui
   server.answer = sometimes_echoes
   config = config_for(server, {"rl.steps": 1, "log.groups": 8}, "rlaif_direct:tiny")
   rl_lm.train(config, tmp_path)
+  assert_trained(tmp_path)
   assert "repeats the key" in (tmp_path / "samples.jsonl").read_text()
   assert not any(KEY.encode() in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
 

@@ -26,6 +26,7 @@ from rl_lm.sampling import Completion, SamplingParams
 from rl_lm.sampling.logits import top_tokens
 from rl_lm.types import Episode, Example, Score
 from tests import warm_starts
+from tests.commands.conftest import assert_trained
 from tests.helpers import plain_logprobs, tiny_card, tiny_run
 
 TOKENIZER = tiny_card().tokenizer
@@ -235,6 +236,11 @@ def trained(tmp_path_factory):
     for name in ("rlsf", "rlsf_dpo"):
       rl_lm.train(tiny(name, checkpoint={"every": 3}), folder / name)
   return folder
+
+
+@pytest.mark.parametrize("name", ["rlsf", "rlsf_dpo"])
+def test_both_tiny_configs_train(name, trained):
+  assert_trained(trained / name)
 
 
 def test_ppo_learns_from_the_scaled_model_and_is_graded_by_the_answers(trained):
