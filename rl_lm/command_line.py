@@ -48,7 +48,10 @@ _MODE_FLAGS: dict[str, tuple[str, Callable[..., Any], str]] = {
   "budget": ("cascade", flags.DEFINE_integer, "the most queries of one model for one prompt"),
 }
 _NEEDED = {"merge": "base experts", "diagnose": "base experts", "cascade": "models"}
-_SAMPLED = ("rollout.environment", "tools.functions", "data.row_function", "timed_lines.counter")
+_SAMPLED = (
+  *("rollout.environment", "tools.functions", "visit.user"),
+  *("data.row_function", "timed_lines.counter"),
+)
 _REWARDS_OWN = ("retrieval.retriever", "retrieval.ranker", "homura.embedder")
 # The keys that can name code, among those that each mode reads.
 _CODE_KEYS = {

@@ -59,7 +59,7 @@ class GroupCollector:
       )
     context = self.encode(example) + prefix
     for sample in range(self.group_size):
-      reply = self._conversation(example, run.tokenizer)
+      reply = self._conversation(example, (*seed, sample), run.tokenizer)
       yield Request(context, (*seed, sample), reply=reply, spent=len(prefix))
 
   def _groups(
@@ -70,11 +70,14 @@ class GroupCollector:
       yield [self._episode(example, *next(results), run) for _ in range(self.group_size)]
     next(results, None)  # Lets the sampler free its memory.
 
-  def _conversation(self, example: Example, tokenizer: Tokenizer) -> Conversation | None:
-    if self.environment is None:
+  def _conversation(
+    self, example: Example, seed: tuple[int, ...], tokenizer: Tokenizer
+  ) -> Conversation | None:
+    if (environment := self.environment) is None:
       return None
-    chat = is_chat(example, self.encode)
-    return Conversation(example, self.environment, tokenizer, self.budget, chat)
+    if seeded := getattr(environment, "seeded", None):
+      environment = seeded(seed)
+    return Conversation(example, environment, tokenizer, self.budget, is_chat(example, self.encode))
 
   def _episode(self, example: Example, request: Request, done: Completion, run: Handle) -> Episode:
     columns = {"sampler_logprob": done.logprobs, "sampler_entropy": done.entropies}

@@ -36,6 +36,7 @@ class Stream(enum.IntEnum):
   POOL_ORDER = 18
   AUDITS = 19
   GUIDED = 26
+  VISITS = 95
   SELECTION = 27
   COLUMN_ORDERS = 70
   SEMANTIC_IDS = 80

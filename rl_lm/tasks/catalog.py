@@ -9,6 +9,7 @@ from rl_lm.data.splits import SPLITS
 from rl_lm.errors import UserError, choose, suggest
 from rl_lm.tasks import (
   arithmetic,
+  bait,
   colours,
   counting,
   dafny_chains,
@@ -50,6 +51,7 @@ TASKS: Mapping[str, Task] = {
   "colours": Task(colours.pictures, (4,), range(2, len(colours.COLOURS) + 1)),
   "stories": Task(stories.retellings, (6,), range(2, 7)),
   "findings": Task(findings.cases, (6,), range(2, 27)),
+  "bait": Task(bait.visits, (3,), range(2, 5)),
   "dafny_chains": Task(dafny_chains.chains, (2, 3, 4, 5), range(1, 6)),
   "table": Task(table.comparisons, (4,), range(2, 27)),
   "translation": Task(translation.sentences, (5, 6, 7), range(2, 41)),

@@ -31,6 +31,7 @@ ADVANTAGES = {
     "rl.annotators": ("critique_tokens",),
   },
   "token_baseline": {"reward.name": "tests.commands.test_combinations:coin_by_token"},
+  "turn_returns": {},
 }
 ISO = {
   "optimizer.name": "iso_adamw",

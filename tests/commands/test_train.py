@@ -268,9 +268,12 @@ RUN_ELSEWHERE = {
   "rlaif_direct": "recipes.test_rlaif:test_a_run_keeps_no_key_and_may_move_to_another_server",
   "rlsf": "recipes.test_rlsf:test_both_tiny_configs_train",
   "rlsf_dpo": "recipes.test_rlsf:test_both_tiny_configs_train",
+  "sequential_rec": (
+    "recipes.test_sequential_rec:test_the_tiny_config_trains_resumes_exactly_and_evaluates"
+  ),
 }
-# These differ from grpo in their loss or their collector, which test_combinations.py trains with.
-COMBINED = [name for name in test_combinations.CONFIGS if name != "grpo"]
+# test_combinations.py trains these, and their tiny variants add nothing to grpo's. ARMOR's does.
+COMBINED = [name for name in test_combinations.CONFIGS if name not in ("grpo", "armor")]
 
 
 @pytest.mark.parametrize("name", RUN_ELSEWHERE)

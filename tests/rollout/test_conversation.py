@@ -200,3 +200,12 @@ def test_an_environment_that_begins_its_replies_is_asked_for_them_only_later():
   reply = Conversation(EXAMPLE, Patient(), tokenizer, Budget(), chat=True)(tokenizer.encode("hi"))
   assert not asked
   assert tokenizer.decode(reply.result()) == "heard hi" and asked == [("hi",)]
+
+
+def test_a_seeded_environment_gets_its_episodes_seed():
+  class Dice:
+    def seeded(self, seed):
+      return lambda example, turns: str(seed) if len(turns) == 1 else None
+
+  episode = converse(["a", "b"], Dice())
+  assert episode.seed and episode.messages[1]["content"] == str(episode.seed)
