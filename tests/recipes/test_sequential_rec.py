@@ -1,5 +1,6 @@
 """Visits, their rewards and their oracle."""
 
+import copy
 import dataclasses
 import itertools
 import json
@@ -14,6 +15,7 @@ from rl_lm.config import changed
 from rl_lm.errors import UserError
 from rl_lm.main import main
 from rl_lm.recipes.gr2.catalog import Catalog, History, Item
+from rl_lm.recipes.gr2.semantic_ids import IdTokens
 from rl_lm.recipes.sequential_rec.environment import SimulatedUser
 from rl_lm.recipes.sequential_rec.logs import Logs
 from rl_lm.recipes.sequential_rec.oracle import VisitFigures, solve
@@ -124,8 +126,9 @@ def test_a_visitors_own_logs_are_left_out():
     ("Item 2.", "b", False),
     ("31 0", "", False),
     ("9" * 5000, "", False),
+    ("<sid_begin><a_3><b_1><sid_end> 2", "b", False),
   ],
-  ids=range(6),
+  ids=range(7),
 )
 def test_reading_a_list(text, shown, well_formed):
   assert read_list(text, "abc", 2) == (tuple(shown), well_formed)
@@ -275,6 +278,17 @@ def test_own_candidates_and_semantic_ids(files, tmp_path):
   (example,) = read(files | keys, rows)
   five, seven, three = (f"<sid_begin><a_{n}><b_0><sid_end>" for n in (5, 7, 3))
   assert example.prompt == f"{five}|1. {seven}\n2. {three}"
+
+
+def test_semantic_ids_need_their_tokens():
+  ids = {"file": "ids.json", "levels": 2, "codes": 2}
+  user, encode = SimulatedUser(config=configured(semantic_ids=ids)), PromptEncoder(chat_tokenizer())
+  SimulatedUser(config=configured()).check_model(encode, None)
+  with pytest.raises(UserError, match="no token <a_0>"):
+    user.check_model(encode, None)
+  encode = copy.deepcopy(encode)
+  encode.tokenizer.backend.add_tokens(IdTokens(config=configured(semantic_ids=ids)))
+  user.check_model(encode, None)
 
 
 def too_sure(row, clicked, shown):

@@ -4,7 +4,10 @@ from collections.abc import Callable, Sequence
 
 from ml_collections import ConfigDict
 
+from rl_lm.errors import UserError
+from rl_lm.recipes.gr2.semantic_ids import IdOptions, IdTokens
 from rl_lm.recipes.sequential_rec.visit import Rules, Visit, filled, row_of
+from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.types import Example, Messages
 
 
@@ -14,6 +17,15 @@ class SimulatedUser:
   def __init__(self, *, config: ConfigDict) -> None:
     self._rules = rules = Rules(config)
     self.briefing = filled(rules.options.briefing, steps=rules.steps, slate=rules.options.slate)
+    self._id_tokens = set(IdTokens(config=config)) if IdOptions.of(config).file else set()
+
+  def check_model(self, encode: PromptEncoder, example: Example) -> None:
+    """Refuses a model that would read each semantic ID as dozens of unrelated tokens."""
+    if lacking := self._id_tokens - encode.tokenizer.backend.get_vocab().keys():
+      raise UserError(
+        f"semantic_ids.file is set, but the model has no token {min(lacking)}. Name the GR2 run's "
+        "hf/ with its semantic_ids.levels and .codes, or set model.new_tokens=semantic_ids."
+      )
 
   def __call__(self, example: Example, turns: Sequence[str]) -> Messages | None:
     return self.seeded(())(example, turns)

@@ -19,6 +19,7 @@ from rl_lm.types import Example
 
 _USERS: Mapping[str, Any] = {"logged": LoggedUser, "bait": BaitUser}
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_ID_TOKEN = re.compile(r"<[a-z]_\d+>")
 _PLACEHOLDERS = {
   "prompt": ("candidates", "history"),
   "briefing": ("steps", "slate"),
@@ -167,7 +168,8 @@ class Visit:
 def read_list(text: str, candidates: Sequence[str], slate: int) -> tuple[Items, bool]:
   """Returns the first `slate` distinct candidates that it numbers, and whether it is just those."""
   by_number = {str(number): item for number, item in enumerate(candidates, 1)}
-  numbers = [n for n in dict.fromkeys(re.findall(r"\d+", text)) if n in by_number][:slate]
+  written = re.findall(r"\d+", _ID_TOKEN.sub(" ", text))  # The 3 of <a_3> names no candidate.
+  numbers = [n for n in dict.fromkeys(written) if n in by_number][:slate]
   is_full = len(numbers) == min(slate, len(candidates))
   is_bare = text.replace(",", " ").split() == numbers
   return tuple(by_number[number] for number in numbers), is_full and is_bare
