@@ -19,14 +19,22 @@ from rl_lm.data.rows import Row
 from rl_lm.errors import UserError, suggest
 from rl_lm.recipes.finance.market import Market, Text
 
+# A text may be written long before it is published, and a price is recorded after it was traded.
+_EVENT, _RECORD = (
+  ("timestamp", "datetime", "time", "date"),
+  ("availableat", "publishedat", "createdat"),
+)
 # The columns that are looked for, the preferred first, without regard to case, spaces and _.
 _COLUMNS = {
-  "time": ("availableat", "createdat", "publishedat", "timestamp", "datetime", "time", "date"),
+  "time": (*_RECORD, *_EVENT),
+  "day": (*_EVENT, *_RECORD),
   "price": ("adjclose", "adjustedclose", "close", "price"),
   "text": ("text", "headline", "title"),
   "asset": ("asset", "ticker", "symbol"),
 }
 _TWITTER_TIME = "%a %b %d %H:%M:%S %z %Y"
+_UTC = datetime.timedelta(0)
+_SPLIT_RATIO = 1.4  # Below that of a split of 3 for 2.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +67,13 @@ class MarketFiles:
     if len(covered) < len(texts):
       logging.warning("Left out %d texts from outside the prices.", len(texts) - len(covered))
     values = np.array([prices[close] for close in closes])
-    return self._trimmed(Market(closes[1:], values[1:] / values[:-1] - 1, covered))
+    market = self._trimmed(Market(closes[1:], values[1:] / values[:-1] - 1, covered))
+    if jumps := [d for d in market.days if not 1 / _SPLIT_RATIO < 1 + d.change < _SPLIT_RATIO]:
+      logging.warning(
+        "The price jumps on %d days, first by %+.0f%% on %s. If that is a split, give adj_close.",
+        *(len(jumps), 100 * jumps[0].change, jumps[0].close.date()),
+      )
+    return market
 
   def _trimmed(self, market: Market) -> Market:
     """Keeps the days from the first text to the last that are wanted, and the close after them."""
@@ -105,17 +119,28 @@ class MarketFiles:
     close = parsed("market.close", datetime.time, self.close)
     prices: dict[datetime.datetime, float] = {}
     seen: dict[datetime.date, str] = {}
+    late = []
     for where, row in self._of_asset(rows):
-      time, cell = self._time(where, row, close), _cell(where, row, "price")
+      time, cell = self._time(where, row, "day", close), _cell(where, row, "price")
+      # Or news from after the close would be traded at the price from before it.
+      if time > (closing := datetime.datetime.combine(time.date(), close, time.tzinfo)):
+        time = closing
+        late.append(where)
       try:
         price = float(str(cell).replace(",", ".") if row.decimal_commas else cell)
-      except (TypeError, ValueError):
+      except (TypeError, ValueError, OverflowError):
         price = math.nan
       if not 0 < price < math.inf:
         raise UserError(f"{where}: the price {cell!r} is not a number above 0. Mend or remove it.")
       if (earlier := seen.setdefault(time.date(), where)) != where:
         raise UserError(f"{where}: {earlier} has a price for {time.date()} too. Keep one a day.")
       prices[time] = price
+    if late:
+      logging.warning(
+        "Moved %d prices back to market.close (%s), the first at %s. If they could be traded as "
+        "late as they are stamped, set it later.",
+        *(len(late), self.close, late[0]),
+      )
     if len(prices) < 2:
       raise UserError(f"There are {len(prices)} prices, and a return needs two.")
     return prices
@@ -128,7 +153,8 @@ class MarketFiles:
       text = " ".join(map(str, cell)) if isinstance(cell, list) else "" if cell is None else cell
       if str(text).strip():
         # A date alone does not say that the text came before that day's close.
-        texts.append(Text(self._time(where, row, datetime.time.max) + delay, str(text), where))
+        time = self._time(where, row, "time", datetime.time.max)
+        texts.append(Text(time + delay, str(text), where))
       else:
         empty.append(where)
     if empty:
@@ -146,7 +172,7 @@ class MarketFiles:
       )
     return [(w, row) for asset, w, row in named if not self.asset or asset in ("", self.asset)]
 
-  def _time(self, where: str, row: Row, usual: datetime.time) -> datetime.datetime:
+  def _time(self, where: str, row: Row, kind: str, usual: datetime.time) -> datetime.datetime:
     """Midnight is how tables write a date alone, so it too gets the `usual` time of day."""
     try:
       zone = zoneinfo.ZoneInfo(self.timezone)
@@ -154,21 +180,29 @@ class MarketFiles:
       raise UserError(
         f"market.timezone: {self.timezone!r} is unknown. Give a name such as Europe/London."
       ) from None
-    cell = str(_cell(where, row, "time")).strip()
+    cell = str(_cell(where, row, kind)).strip()
     try:
       if cell[:1].isalpha():
         return datetime.datetime.strptime(cell, _TWITTER_TIME).astimezone(zone)
       time = datetime.datetime.fromisoformat(cell)
-    except ValueError:
+    except (ValueError, OverflowError):
       raise UserError(
         f"{where}: cannot read the time {cell!r}. Write 2015-03-02 or 2015-03-02T09:30-05:00."
       ) from None
     if not datetime.MINYEAR < time.year < datetime.MAXYEAR:  # A zone or a delay would overflow.
       raise UserError(f"{where}: the time {cell!r} is a placeholder. Mend or remove it.")
-    if time.time() == datetime.time.min:
-      dated = datetime.datetime.combine(time.date(), usual, zone)
-      return max(dated, time.astimezone(zone)) if time.tzinfo else dated
-    return time.astimezone(zone) if time.tzinfo else time.replace(tzinfo=zone)
+    local = time.astimezone(zone) if time.tzinfo else time.replace(tzinfo=zone)
+    # Feeds also write the market's midnight in UTC. In a third zone, it is a time like any other.
+    if local.time() == datetime.time.min and time.utcoffset() in (None, _UTC, local.utcoffset()):
+      return datetime.datetime.combine(local.date(), usual, zone)
+    if time.time() != datetime.time.min:
+      return local
+    if kind == "day" and time.utcoffset():
+      raise UserError(
+        f"{where}: {cell!r} is a day in another zone than market.timezone ({self.timezone}). Set "
+        "that and market.close to the exchange's."
+      )
+    return max(datetime.datetime.combine(time.date(), usual, zone), local)
 
 
 def _rows(source: str) -> Iterator[tuple[str, Row]]:

@@ -55,10 +55,33 @@ def test_returns_come_from_adjusted_closes_over_the_days_of_the_texts(read, capl
     ("2015-03-07T12:00", 0, 9),
     ("2015-03-09", 0, 10),
     ("2015-03-09 00:00:00+00:00", 0, 10),
+    ("2015-03-09T04:00:00Z", 0, 10),
   ],
 )
 def test_a_text_is_first_seen_at_the_close_after_it(read, stamp, delay, day):
   assert "it" in news(read(texts=f"{TEXTS}{stamp},it\n", delay_minutes=delay))[day]
+
+
+def test_a_text_counts_from_when_it_was_published(read):
+  texts = "created_at,published_at,text\n2015-03-06T08:00,2015-03-09T18:00,embargoed\n"
+  assert news(read(texts=texts)) == {10: ["embargoed"], 11: []}
+
+
+@pytest.mark.parametrize(
+  "row", ["2015-03-{:02} 23:59:59,1,", "2015-03-{:02}T04:00Z,1,", "2015-03-{:02},1,2016-01-01"]
+)
+def test_news_after_the_close_is_not_traded_at_it_however_the_price_is_stamped(read, row, caplog):
+  prices = "\n".join(["date,close,created_at", *map(row.format, (9, 10, 11))])
+  market = read(prices, "time,text\n2015-03-10T16:30,earnings\n")
+  assert [str(close) for close in market.closes] == ["2015-03-11 16:00:00-04:00"]
+  assert ("Moved 3 prices" in caplog.text) == ("23:59" in row)
+
+
+def test_a_jump_that_may_be_a_split_is_named(read, caplog):
+  read()
+  assert "split" not in caplog.text
+  read(PRICES.replace(",99", ",55"))
+  assert "-50% on 2015-03-10" in caplog.text
 
 
 def test_one_asset_is_picked_and_its_text_stays_text(read):
@@ -90,6 +113,8 @@ def test_stocknet(tmp_path, table, tweets):
     (dict(prices=f"{PRICES}2015-03-13,1,null\n"), r"p\.csv:8: the price 'null'"),
     (dict(prices=f"{PRICES}2015-03-13,1,0\n"), "not a number above 0"),
     (dict(prices=f"{PRICES}2015-03-09,1,5\n"), r"p\.csv:2 has a price for 2015-03-09 too"),
+    (dict(prices=f"{PRICES}2015-03-13 00:00+09:00,1,5\n"), "another zone than market.timezone"),
+    (dict(texts=f"{TEXTS}Mon Jan 01 00:00:00 +1400 0001,x\n"), "cannot read the time"),
     (dict(prices="Date,Open\n2015-03-09,1\n"), "none of the columns Date, Open holds the price"),
     (dict(texts=f"{TEXTS}03/09/2015,x\n"), r"t\.csv:4: cannot read the time"),
     (dict(texts="date,text\n2001-01-01,x\n"), "None of the 1 texts"),
