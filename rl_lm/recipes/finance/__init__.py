@@ -79,8 +79,11 @@ class Finance:
     return causality.with_leak(market, self._config.seed) if self._options.plant_leak else market
 
   def _rerun(self, walker: Walker) -> dict[str, Trail]:
-    """Fits and trades the first fold up to the middle of its block, with noise after that day."""
-    block = self._blocks[0][: (len(self._blocks[0]) + 1) // 2]
+    """Fits the first fold and trades the first day of its block, with noise after that day.
+
+    With a later day, fitting on the traded days before it would pass.
+    """
+    block = self._blocks[0][:1]
     other = self._seen(causality.with_other_future(self._market, block[-1], self._config.seed))
     train = self._folds[0].train
     return {agent: walker.walk(agent, "rerun", other.days, train, block) for agent in self._agents}

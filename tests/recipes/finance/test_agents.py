@@ -187,8 +187,8 @@ def test_a_planted_leak_fails_the_run(finished, tmp_path):
     rl_lm.train(from_export(finished, **keys), tmp_path)
 
 
-def test_training_on_later_days_fails_the_run(finished, tmp_path, monkeypatch):
-  folds = [fold._replace(train=range(120)) for fold in Folds(count=1).over(120)]
+def test_training_on_one_traded_day_fails_the_run(finished, tmp_path, monkeypatch):
+  folds = [fold._replace(train=range(fold.test.start + 1)) for fold in Folds(count=1).over(120)]
   monkeypatch.setattr(Folds, "over", lambda self, days: folds)
   with pytest.raises(UserError, match=r"causality check failed.*version"):
     rl_lm.train(from_export(finished, **{"finance.agents": ("feature",)}), tmp_path)
