@@ -127,7 +127,12 @@ def sweep(
 
 
 def main_figures(workdir: Path) -> Figures:
-  """Returns the first test set's results, and the mean reward over the last tenth of training."""
+  """Returns the first test set's results, and the mean reward over the last tenth of training.
+
+  A recipe that is judged by other numbers leaves them in `figures.json`.
+  """
+  if files.exists(own := workdir / "figures.json"):
+    return files.read_json(own)
   found = {}
   if files.exists(workdir / "eval.json"):
     results = files.read_json(workdir / "eval.json")

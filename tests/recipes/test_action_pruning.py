@@ -9,6 +9,7 @@ import pytest
 import rl_lm
 from rl_lm.agents import ACTION_MASK, play
 from rl_lm.checkpoints.workdir import Workdir
+from rl_lm.commands.sweep import main_figures
 from rl_lm.commands.trained import find_trained
 from rl_lm.config import changed
 from rl_lm.errors import UserError
@@ -230,6 +231,7 @@ def test_a_users_task_trains_and_resumes_in_any_stage(tmp_path):
   config.rl.steps = 1
   results = rl_lm.train(config, whole)
   assert results["before"] == frozen["before"] and results["after"]["examples"] == 4
+  assert main_figures(whole)["reward"] == results["after"]["reward"]
   assert rl_lm.train(config, broken) == results
   for log in ("agent/metrics.jsonl", "metrics.jsonl"):
     lines = read_lines(whole / log)

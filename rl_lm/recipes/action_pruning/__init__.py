@@ -71,6 +71,8 @@ class ActionPruning(PruningOptions):
       )
       after = self._tested(job, agent, pruned(model(job.run)), f"trained-{steps}")
     job.finish()
+    figures = {name: after[name] for name in ("reward", "steps", "terminated", "allowed_actions")}
+    files.write_json(job.workdir.path / "figures.json", figures)
     job.workdir.write_results(results := {"before": before, "after": after})
     return results
 

@@ -104,6 +104,8 @@ class Finance:
       "cautions": cautions,
     }
     files.write_json(job.workdir.path / "finance.json", found)
+    ratios = {f"{agent} sharpe": own["sharpe"] for agent, own in agents.items()}
+    files.write_json(job.workdir.path / "figures.json", ratios)
     if hosts.is_first():
       print(results.table(found))
       for caution in cautions:

@@ -11,6 +11,7 @@ import pytest
 import rl_lm
 from rl_lm.agents import PpoOptions
 from rl_lm.checkpoints.workdir import Workdir
+from rl_lm.commands.sweep import main_figures
 from rl_lm.config import changed
 from rl_lm.errors import UserError
 from rl_lm.recipes.finance import language
@@ -152,6 +153,7 @@ def test_every_decision_is_logged_with_inputs_from_before_it(finished):
         assert record["outcome"]["change"] == days[today + 1].change
         gains.append(record["outcome"]["net"])
     assert results["agents"][agent]["sharpe"] == sharpe(gains)
+    assert main_figures(folder)[f"{agent} sharpe"] == sharpe(gains)
   assert len(versions) == 6
   assert [results["agents"][agent]["lm_calls_trading"] for agent in LEARNERS] == [0, 34, 34]
 
