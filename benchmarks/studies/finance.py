@@ -3,7 +3,8 @@
   python -m benchmarks.studies.finance FOLDER [validation]
 
 A seed has its own markets, all start from one warm start, and every agent trains on as many days.
-Settings were chosen on validation days of seed 0, whose markets are not tested.
+Settings were chosen on validation days of seed 0, whose markets are not tested. `strong` was
+included once the test results of `signal` were known, as the controls learn little there.
 """
 
 import functools
