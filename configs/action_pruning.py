@@ -5,6 +5,9 @@
 
 The model is frozen. `supervised.steps` fits it to the task's rule first, and `rl.steps` refines it
 by GRPO afterwards. `action_pruning:tiny` does the latter, from random weights.
+
+The default model, frozen, plans worse than chance. Name a more capable one, and compare it with
+`action_pruning.planner=union` and `random`.
 """
 
 from ml_collections import ConfigDict
