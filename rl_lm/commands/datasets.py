@@ -15,6 +15,7 @@ from rl_lm.commands import names
 from rl_lm.data import read_examples
 from rl_lm.data.media import read_media
 from rl_lm.data.row_functions import RowFunction
+from rl_lm.data.rows import OddRow
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
 from rl_lm.media.marks import KINDS
@@ -133,6 +134,8 @@ def _rewritten(
       if (row := function({"prompt": example.prompt, **example.fields})) is not None:
         answer = row[answer_field or "answer"]
         yield Example(example.id, row["prompt"], None if answer is None else str(answer), row)
+    except OddRow:
+      continue
     except Exception as error:
       raise UserError(f"data.row_function failed on {example.id}: {error!r}") from error
 

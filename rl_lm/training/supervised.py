@@ -16,7 +16,7 @@ from rl_lm.training.learner import Learner
 from rl_lm.training.metrics import means
 from rl_lm.training.run import Run
 from rl_lm.training.stage import Stage
-from rl_lm.types import Episode, Example
+from rl_lm.types import Episode, Example, Objective
 
 
 def train_supervised(
@@ -27,9 +27,10 @@ def train_supervised(
   optimizer: optax.GradientTransformation,
   batch_size: int,
   demonstrate: Callable[[Example], Episode] | None = None,
+  objective: Objective | None = None,
 ) -> None:
   """Teaches the policy to follow each prompt with its `answer`, as its template writes a reply."""
-  learner = Learner(run, build_once(supervised_objective), optimizer)
+  learner = Learner(run, objective or build_once(supervised_objective), optimizer)
   # An order of its own, or RL would begin with the very prompts whose answers were just shown.
   source = UniformSource(examples, Stream.DEMONSTRATION_ORDER)
   demonstrate = demonstrate or functools.partial(demonstration, encode=encode)

@@ -264,6 +264,7 @@ def test_each_program_compiles_once_for_each_shape(config, tmp_path, caplog, dev
 RUN_ELSEWHERE = {
   "quickstart": "commands.test_quickstart:test_the_quickstart_learns_to_abstain_selectively",
   "frontier": "colabs.test_notebooks:test_it_runs_and_shows_its_results",
+  "gr2": "recipes.gr2.test_reranking:test_a_run_that_stops_in_each_stage_ends_as_an_unbroken_one",
   "prpo": "recipes.test_prpo:test_a_run_fires_the_pooled_term_resumes_exactly_and_evaluates",
   "rlaif_direct": "recipes.test_rlaif:test_a_run_keeps_no_key_and_may_move_to_another_server",
   "rlsf": "recipes.test_rlsf:test_both_tiny_configs_train",

@@ -122,7 +122,7 @@ def row_histories(
   rows: Sequence[Mapping[str, Any]], catalog: Catalog, longest: int
 ) -> list[History]:
   """Returns for each row of a file the last `longest` items up to and with its own."""
-  places = [f"row {number}" for number in range(1, len(rows) + 1)]
+  places = [f"row {number}" if len(rows) > 1 else "" for number in range(1, len(rows) + 1)]
   return [
     History(user, items[max(length - longest, 0) : length])
     for user, items, length in _sequences(rows, catalog, places)
@@ -141,6 +141,11 @@ def column(fields: Mapping[str, Any], names: Sequence[str]) -> Any:
   return next((folded[name] for name in names if not is_blank(folded.get(name))), None)
 
 
+def has_column(columns: Iterable[str], names: Sequence[str]) -> bool:
+  """Whether any of these names is among the columns."""
+  return any(fold_name(name) in names for name in columns)
+
+
 def plain(value: Any) -> str:
   """Returns a text, or a list of them, as one line with no markup and no special token."""
   if isinstance(value, str) and (listed := _literal(value)) is not None:
@@ -148,14 +153,19 @@ def plain(value: Any) -> str:
   if isinstance(value, list | tuple):
     return " ".join(filter(None, map(plain, value)))
   text = "" if is_blank(value) else str(value).encode(errors="replace").decode()
-  return _LIKE_A_TOKEN.sub(r"\g<0> ", " ".join(html.unescape(_MARKUP.sub(" ", text)).split()))
+  return without_tokens(" ".join(html.unescape(_MARKUP.sub(" ", text)).split()))
+
+
+def without_tokens(text: str) -> str:
+  """Puts a space into whatever might be a token of a chat template or of a semantic ID."""
+  return _LIKE_A_TOKEN.sub(r"\g<0> ", text)
 
 
 def _sequences(
   rows: Sequence[Mapping[str, Any]], catalog: Catalog, places: Sequence[str]
 ) -> list[tuple[str, tuple[int, ...], int]]:
   """Returns each row's user, a sequence of theirs, and how much of it has happened by that row."""
-  is_log = not any(fold_name(name) in HISTORY for fields in rows for name in fields)
+  is_log = not any(has_column(fields, HISTORY) for fields in rows)
   found, events = [], collections.defaultdict(list)
   for number, (fields, where) in enumerate(zip(rows, places, strict=True)):
     try:
@@ -170,7 +180,7 @@ def _sequences(
       if is_log:
         events[user_of(fields)].append((_moment(fields), number))
     except UserError as error:
-      raise UserError(f"{where}: {error}") from None
+      raise UserError(f"{where}: {error}" if where else str(error)) from None
   for user, own in events.items():
     numbers = [number for _, number in sorted(own)]
     items = tuple(found[number][1][0] for number in numbers)
@@ -181,7 +191,7 @@ def _sequences(
 
 def _moment(fields: Mapping[str, Any]) -> float:
   """A log without times is in order."""
-  if not any(fold_name(name) in TIME for name in fields):
+  if not has_column(fields, TIME):
     return 0.0
   time = column(fields, TIME)
   try:

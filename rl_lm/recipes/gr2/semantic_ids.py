@@ -60,6 +60,14 @@ class IdOptions(RqVae):
     except ValueError as error:
       raise UserError(f"{SECTION}.{error}") from None
 
+  def check_can_name(self, items: int) -> None:
+    """Refuses more items than there are IDs."""
+    if items > self.codes**self.levels:
+      raise UserError(
+        f"{self.levels} levels of {self.codes} codes cannot name {items} items. Raise "
+        f"{SECTION}.levels or {SECTION}.codes."
+      )
+
 
 class IdTokens(list[str]):
   """The tokens that IDs are written in: `model.new_tokens=semantic_ids`."""
@@ -82,11 +90,7 @@ def make_ids(
 
   Items that follow each other in `histories` are the pairs of the contrastive loss.
   """
-  if len(catalog) > options.codes**options.levels:
-    raise UserError(
-      f"{options.levels} levels of {options.codes} codes cannot name {len(catalog)} items. Raise "
-      f"{SECTION}.levels or {SECTION}.codes."
-    )
+  options.check_can_name(len(catalog))
   if (embedder := Embedder(f"{SECTION}.embedder", options.embedder)).is_policy:
     raise UserError(f"{SECTION}.embedder cannot be the policy, which needs the IDs first.")
   vectors = embedder.on_this_host([item.text[: options.characters] for item in catalog.items])

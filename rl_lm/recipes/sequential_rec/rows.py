@@ -77,10 +77,7 @@ class VisitRows:
     return row | {"demonstration": self._demonstration(row)}
 
   def _own_history(self, row: Row) -> catalog.History:
-    try:
-      return catalog.row_histories([row], self._catalog, self._options.history)[0]
-    except UserError as error:
-      raise UserError(str(error).removeprefix("row 1: ")) from None
+    return catalog.row_histories([row], self._catalog, self._options.history)[0]
 
   @functools.cached_property
   def _logs(self) -> Logs:
