@@ -1,9 +1,10 @@
 """Runs every stage of `gr2` in small on SmolLM2-135M-Instruct, and prints what each logged.
 
-  python -m benchmarks.gr2_check ITEMS TRAIN TEST FOLDER
+  python -m benchmarks.gr2_check ITEMS TRAIN TEST FOLDER [FILTER]
 
 The semantic IDs and the retriever are the config's own, on all the data. The model's stages are cut
 to what a CPU can do, so they show that the parts work, and little of what the method learns.
+With the filter `incoming_rank>1` they see only the lists that need another order.
 """
 
 import json
@@ -38,10 +39,10 @@ def print_retrieval(config: ConfigDict) -> None:
   print(f"The retriever ranks {len(ranks)} test targets:", [ranks.count(n) for n in range(1, 11)])
 
 
-def main(items: str, train: str, test: str, folder: str) -> None:
+def main(items: str, train: str, test: str, folder: str, only: str = "") -> None:
   sources = {"ranked_lists.catalog": items, "data": {"train": train, "eval": test}}
   print_retrieval(config := changed(rl_lm.load_config("gr2"), sources))
-  rl_lm.train(changed(config, _SMALL), workdir := Path(folder))
+  rl_lm.train(changed(config, _SMALL | {"data.filter": only}), workdir := Path(folder))
   print(read_json(workdir / "semantic_ids.json")["figures"])
   print(read_json(workdir / "traces/summary.json"))
   for stage in ("mid_training", "supervised", ""):
