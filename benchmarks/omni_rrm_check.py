@@ -21,12 +21,12 @@ from rl_lm.config import changed
 
 _VLM, _LM = "HuggingFaceTB/SmolVLM-{}M-Instruct", "HuggingFaceTB/SmolLM2-{}M-Instruct"
 _SHARED: dict[str, Any] = {
-  "media.tile_size": 256,
   "optimizer": {"learning_rate": 2e-6, "measure_spectrum_every": 0},
   "rl.microbatch_tokens": 256,
   "checkpoint.every": 0,
 }
 _JUDGE: dict[str, Any] = {
+  "media.tile_size": 256,
   "omni_rrm": {"asking": "ratings", "response_tokens": 12},
   # A model that cannot see is so weak that no pair is within the usual margin.
   "rubric_pair": {"template": "Question: {question}\nA: {a}\nB: {b}", "hard_margin": 7},

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from absl import logging
 
+from rl_lm.data.columns import is_blank
 from rl_lm.data.files import find_files, read_file
 from rl_lm.data.json_rows import read_json
 from rl_lm.data.rows import Row
@@ -34,6 +35,7 @@ _COLUMNS = {
 }
 _TWITTER_TIME = "%a %b %d %H:%M:%S %z %Y"
 _UTC = datetime.timedelta(0)
+_LONGEST_DELAY = 365 * 24 * 60
 _SPLIT_RATIO = 1.4  # Below that of a split of 3 for 2.
 
 
@@ -55,7 +57,12 @@ class MarketFiles:
     """Returns the days that both the prices and the texts cover."""
     if self.delay_minutes < 0:
       raise UserError("market.delay_minutes is below 0, which would read texts before they exist.")
-    price_rows, text_rows = self._stocknet_rows() if self.stocknet else self._own_rows()
+    if self.delay_minutes > _LONGEST_DELAY:
+      raise UserError(f"market.delay_minutes is {self.delay_minutes}, which is over a year.")
+    price_rows, text_rows = map(list, self._stocknet_rows() if self.stocknet else self._own_rows())
+    priced, written = (_assets(rows) for rows in (price_rows, text_rows))
+    if not self.asset and len(priced) == len(written) == 1 and priced != written:
+      raise UserError(f"The prices are of {min(priced)}, but the texts are about {min(written)}.")
     prices, texts = self._prices(price_rows), self._texts(text_rows)
     closes = sorted(prices)
     covered = [text for text in texts if closes[0] < text.time <= closes[-1]]
@@ -150,7 +157,7 @@ class MarketFiles:
     delay = datetime.timedelta(minutes=self.delay_minutes)
     for where, row in self._of_asset(rows):
       cell = _cell(where, row, "text")
-      text = " ".join(map(str, cell)) if isinstance(cell, list) else "" if cell is None else cell
+      text = " ".join(map(str, cell)) if isinstance(cell, list) else "" if is_blank(cell) else cell
       if str(text).strip():
         # A date alone does not say that the text came before that day's close.
         time = self._time(where, row, "time", datetime.time.max)
@@ -208,6 +215,10 @@ class MarketFiles:
 def _rows(source: str) -> Iterator[tuple[str, Row]]:
   for file in find_files(source).values():
     yield from ((f"{file.path}:{row.place}", row) for row in read_file(file.path, _known))
+
+
+def _assets(rows: Iterable[tuple[str, Row]]) -> set[str]:
+  return {str(_found(row, "asset").get("asset") or "") for _, row in rows} - {""}
 
 
 def _plain(name: str) -> str:

@@ -129,3 +129,11 @@ def test_stocknet(tmp_path, table, tweets):
 def test_bad_input_is_named(read, keys, cause):
   with pytest.raises(UserError, match=cause):
     read(**keys)
+
+
+def test_files_about_different_assets_are_not_joined(read):
+  prices = "date,close,ticker\n2015-03-05,1,AAA\n2015-03-06,2,AAA\n"
+  with pytest.raises(UserError, match="prices are of AAA, but the texts are about BBB"):
+    read(prices, "time,headline,ticker\n2015-03-06T10:00,up,BBB\n")
+  with pytest.raises(UserError, match="over a year"):
+    read(delay_minutes=10**12)
