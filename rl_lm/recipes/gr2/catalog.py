@@ -4,9 +4,12 @@ import ast
 import collections
 import datetime
 import html
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from absl import logging
 
 from rl_lm.data import files, selection
 from rl_lm.data.columns import fold_name, is_blank, is_scalar
@@ -109,13 +112,28 @@ def read_histories(source: str, catalog: Catalog, columns: Sequence[str] = ()) -
   for path, table in _tables(source, ITEM + HISTORY, columns):
     rows = list(table)
     places = [f"{path}:{row.place}" for row in rows]
-    for user, items, length in _sequences([row.fields for row in rows], catalog, places):
+    sequences = _sequences([row.fields for row in rows], catalog, places)
+    nameless = (column(row.fields, USER) is None for row in rows)
+    _warn_of_overlap(path, [items for _, items, _ in itertools.compress(sequences, nameless)])
+    for user, items, length in sequences:
       if length == len(items):
         _join(found[user], items)
   histories = [History(user, run) for user, runs in found.items() for run in runs if run]
   if not any(len(history.items) > 1 for history in histories):
     raise UserError(f"{source}: no user has two items, so nothing shows what follows what.")
   return histories
+
+
+def _warn_of_overlap(path: str, rows: Sequence[tuple[int, ...]]) -> None:
+  """Rows with no user are split one by one, so a longer row would give a test row's target away."""
+  continued = {row[end - 3 : end] for row in rows for end in range(3, len(row))}
+  if 10 * (count := sum(row[-3:] in continued for row in rows)) > len(rows):
+    logging.warning(
+      "%s: %d of %d rows name no user, and end as a part of another row does. If those are one "
+      "person's, test targets leak into training, and the figures will be far too good. Add a "
+      "column user_id.",
+      *(path, count, len(rows)),
+    )
 
 
 def row_histories(

@@ -191,9 +191,11 @@ def semantic_prompts(
   @functools.cache
   def prepared() -> tuple[RankedLists, list[str]]:
     lists, options = RankedLists.of(config), IdOptions.of(config)
-    paths = [Path(options.file).expanduser()] * bool(options.file)
-    paths.append(workdir.path / FILE if workdir else Path(FILE))
-    codes = read_ids(next(filter(files.exists, paths), paths[0]), lists.catalog, options)
+    # A run's own copy comes first, as the file that it was taken from may have changed since.
+    path = workdir.path / FILE if workdir else Path(FILE)
+    if options.file and not (workdir and files.exists(path)):
+      path = Path(options.file).expanduser()
+    codes = read_ids(path, lists.catalog, options)
     return lists, list(map(spelled, codes.tolist()))
 
   def collect_with_ids(examples: Sequence[Example], run: Handle) -> Sequence[Group]:

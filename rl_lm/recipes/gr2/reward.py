@@ -56,6 +56,7 @@ class RankingFigures:
   def __call__(self, groups: Sequence[Group], run: Handle) -> dict[str, float]:
     rankings, pre, post = zip(*(_ranks(e) for group in groups for e in group), strict=True)
     figures = {"copied": statistics.fmean(ranking.copies for ranking in rankings)}
+    figures["unchanged"] = statistics.fmean(r.order == sorted(r.order) for r in rankings)
     for prefix, ranks in (("", post), ("incoming/", pre)):
       for k in self._depths:
         figures[f"{prefix}recall@{k}"] = statistics.fmean(rank <= k for rank in ranks)

@@ -18,6 +18,7 @@ from rl_lm.checkpoints import files, sharing
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.config import options_of
 from rl_lm.errors import UserError, suggest
+from rl_lm.model.card import read_config, read_vocabulary
 from rl_lm.recipes.gr2.catalog import Catalog, History
 from rl_lm.recipes.gr2.rq_vae import RqVae, learn_codes
 from rl_lm.rewards.judges.cache import fingerprint
@@ -147,6 +148,11 @@ def ids_of_run(
       )
     if options.file:
       codes, figures = read_ids(Path(options.file).expanduser(), catalog, options), None
+    elif _knows_ids(config.model.name):
+      raise UserError(
+        f"{config.model.name} was trained on semantic IDs, and new ones would give its tokens "
+        f"other meanings. Set {SECTION}.file to the {FILE} of its run."
+      )
     else:
       codes, figures = hosts.on_first(lambda: make_ids(catalog, options, config.seed, histories))
       _report(figures)
@@ -171,6 +177,10 @@ def read_ids(path: Path, catalog: Catalog, options: IdOptions) -> np.ndarray:
         f"{options.codes}. Use the catalogue and the section {SECTION} that it was made with."
       )
   return np.array([ids[item.id] for item in catalog.items])  # type: ignore[index]
+
+
+def _knows_ids(model: str) -> bool:
+  return model not in ("", "scratch") and BEGIN in read_vocabulary(read_config(model)[0]).values()
 
 
 def _token(level: int, code: int) -> str:

@@ -92,3 +92,10 @@ def test_a_split_takes_whole_users(tmp_path):
 def test_bad_histories_are_refused(tmp_path, text, message):
   with pytest.raises(UserError, match=message):
     read_histories(written(tmp_path, "rows.csv", text), CATALOG)
+
+
+@pytest.mark.parametrize("user, warned", [("", True), ("ann", False)])
+def test_overlapping_rows_with_no_user_bring_a_warning(tmp_path, caplog, user, warned):
+  rows = f"user_id,history\n{user},10 11 12\n{user},10 11 12 13\n"
+  read_histories(written(tmp_path, "h.csv", rows), CATALOG)
+  assert ("1 of 2 rows name no user" in caplog.text) == warned

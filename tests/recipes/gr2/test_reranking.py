@@ -82,7 +82,7 @@ def test_reading_a_response(text, order, well_formed):
 def test_figures():
   group = [moved(1, 3), moved(7, 1), moved(6, 6), answered("?", 3)]
   assert RankingFigures(depths=(1, 5))([group], None) == {
-    **{"copied": 0.25, "recall@1": 0.25, "recall@5": 0.75, "ndcg@5": 0.5},
+    **{"copied": 0.25, "unchanged": 0.5, "recall@1": 0.25, "recall@5": 0.75, "ndcg@5": 0.5},
     **{"incoming/recall@1": 0.25, "incoming/recall@5": 0.5, "incoming/ndcg@5": 0.375},
   }
 

@@ -9,9 +9,11 @@ from ml_collections import ConfigDict
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import names
 from rl_lm.errors import UserError
+from rl_lm.model.vocabulary import with_tokens
 from rl_lm.recipes.gr2 import rq_vae, semantic_ids
 from rl_lm.recipes.gr2.catalog import Catalog, History, Item
 from rl_lm.recipes.gr2.semantic_ids import IdOptions, ids_of_run, make_ids, with_random_last
+from tests.helpers import tiny_card
 
 CATALOG = Catalog(Item(f"i{n}", str(n)) for n in range(24))
 SMALL = dict(levels=3, codes=8, hidden=16, latent=4, steps=60, embedder=f"{__name__}:clustered")
@@ -80,7 +82,7 @@ def test_the_last_level_is_drawn_without_replacement():
 
 
 def test_like_items_begin_alike_and_the_workdir_keeps_their_ids(tmp_path, monkeypatch):
-  config = ConfigDict({"seed": 0, "semantic_ids": SMALL})
+  config = ConfigDict({"seed": 0, "model": {"name": "scratch"}, "semantic_ids": SMALL})
   ids = ids_of_run(config, Workdir(tmp_path / "a"), CATALOG)
   assert len(set(ids)) == 24
   first = [text.split("><")[1] for text in ids]
@@ -94,6 +96,13 @@ def test_like_items_begin_alike_and_the_workdir_keeps_their_ids(tmp_path, monkey
   assert ids_of_run(config, Workdir(tmp_path / "b"), Catalog(CATALOG.items[::-1])) == ids[::-1]
   with pytest.raises(UserError, match="has None for the item 'new'"):
     ids_of_run(config, Workdir(tmp_path / "c"), Catalog([Item("new", "x")]))
+
+
+def test_a_model_that_knows_ids_gets_no_new_ones(tmp_path):
+  with_tokens(tiny_card(), [semantic_ids.BEGIN]).save(tmp_path / "hf")
+  config = ConfigDict({"seed": 0, "model": {"name": str(tmp_path / "hf")}, "semantic_ids": SMALL})
+  with pytest.raises(UserError, match=r"other meanings\. Set semantic_ids\.file"):
+    ids_of_run(config, Workdir(tmp_path / "run"), CATALOG)
 
 
 def test_the_contrastive_loss_brings_items_that_are_chosen_together_under_one_code():
