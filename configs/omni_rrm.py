@@ -46,7 +46,8 @@ def get_config(variant: str = "") -> ConfigDict:
     for role in _MODELS:
       config[role].update(model="", factory="rl_lm.recipes.omni_rrm.scripted:Looker")
     config.rubric_pair.template = "{question} A {a} B {b}"
-    config.supervised.update(steps=120, batch_size=1)
-    config.rollout.update(prompts_per_step=2, group_size=4, max_new_tokens=208, temperature=0.4)
+    config.supervised.update(steps=160, batch_size=1)
+    config.supervised.optimizer.update(name="muon", learning_rate=1e-2, decay="cosine")
+    config.rollout.update(prompts_per_step=2, group_size=8, max_new_tokens=208, temperature=0.7)
     config.rl.steps, config.optimizer.measure_spectrum_every = 2, 0
   return config

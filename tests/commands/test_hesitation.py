@@ -99,7 +99,7 @@ def test_saved_models_are_sampled_afresh_and_one_at_a_time(trained, tmp_path, mo
 def test_a_dwindling_batch_has_few_shapes(trained, monkeypatch):
   (model,) = cascade_models.open_models(trained[0], trained[1] / "penalty_0/seed_0")
   rows = []
-  monkeypatch.setattr(cascade_models, "Sampler", lambda *arguments: rows.append(arguments[-1]))
+  monkeypatch.setattr(cascade_models, "Sampler", lambda *given, **_: rows.append(given[-1]))
   monkeypatch.setattr(cascade_models.GroupCollector, "__call__", lambda *_: [])
   for count in (100, 63, 40, 32, 31, 1):
     model.sampler(0)([None] * count, 1)

@@ -156,7 +156,7 @@ def test_a_full_disk_in_a_save_leaves_the_last_checkpoint(project, monkeypatch, 
 
 
 def test_a_failed_write_of_a_checkpoint_log_or_export_ends_the_run(project, monkeypatch, capsys):
-  def full(*args):
+  def full(*args, **keywords):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
   def fails_at(name):
