@@ -13,12 +13,11 @@ from ml_collections import ConfigDict
 from rl_lm import tasks
 from rl_lm.commands import names
 from rl_lm.data import read_examples
-from rl_lm.data.media import read_media
+from rl_lm.data.media import media_fields, read_media
 from rl_lm.data.row_functions import RowFunction
 from rl_lm.data.rows import OddRow
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
-from rl_lm.media.marks import KINDS
 from rl_lm.retrieval import collection
 from rl_lm.rewards import WeightedReward
 from rl_lm.rollout.fitting import fitting as fitting
@@ -52,11 +51,6 @@ def read_source(
 def read_prompts(config: ConfigDict, source: str, split: str) -> Examples:
   """Reads a further source of a recipe's own, with no row function."""
   return _read(config, source, split, None)
-
-
-def media_fields(config: ConfigDict) -> dict[str, str]:
-  """Returns the column of each kind of media that the config names one for."""
-  return {kind: name for kind in KINDS if (name := config.data[f"{kind}_field"])}
 
 
 def _rows_to_fit(config: ConfigDict, function: RowFunction) -> Examples:

@@ -1,16 +1,16 @@
 """The model that a config or a workdir names, and how it samples."""
 
 import dataclasses
-import os
-from pathlib import Path
 
 import jax
 from absl import logging
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from rl_lm.caches import cache_folder
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import names
+from rl_lm.data.media import media_fields
 from rl_lm.errors import UserError
 from rl_lm.media.encoders import Encoders, check_same_senses, with_senses
 from rl_lm.memory import return_compilers_memory
@@ -42,7 +42,7 @@ def open_model(
   meshes, data = make_meshes(config.mesh), config.data
   card = open_card(config, trained)
   encoders = Encoders(card, config.media.cache)
-  if encoders.widths and not (data.image_field or data.video_field or data.audio_field):
+  if encoders.widths and not media_fields(config):
     logging.warning("The model reads media, but gets none. Name their column in data.image_field.")
   run = make_run(config, card.arch, card.tokenizer, *meshes, encoders)
   wording = data.system_prompt, data.instruction, getattr(environment, "briefing", "")
@@ -160,6 +160,5 @@ def evaluation_sampling(config: ConfigDict, tokenizer: Tokenizer) -> SamplingPar
 def _keep_compiled_programs() -> None:
   """Turns on JAX's persistent compilation cache, unless the user has placed it already."""
   if not jax.config.values["jax_compilation_cache_dir"]:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    jax.config.update("jax_compilation_cache_dir", str(caches / "rl_lm" / "jax"))
+    jax.config.update("jax_compilation_cache_dir", str(cache_folder("jax")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -17,6 +17,7 @@ from rl_lm.commands import datasets, models, names, resolve
 from rl_lm.commands.method import MethodParts, Seams
 from rl_lm.commands.tables import print_results
 from rl_lm.config import check_config, flatten, load_config
+from rl_lm.data.media import media_fields
 from rl_lm.data.pairs import is_pair
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
@@ -121,7 +122,7 @@ def _prepare(
     raise UserError(
       "No data is named. Pass --config.data.train=FILE, tfds:NAME/SPLIT or task:NAME."
     )
-  if datasets.media_fields(config):
+  if media_fields(config):
     names.check_keep_media(config)
   grader = scorer if parts.grades_training else None
   examples = datasets.read_source(config, data.train, "train", grader) if data.train else Examples()

@@ -5,12 +5,19 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from absl import logging
+from ml_collections import ConfigDict
 
 from rl_lm.data.columns import get, is_blank
 from rl_lm.data.rows import Row
 from rl_lm.errors import UserError, suggest
 from rl_lm.media import files
+from rl_lm.media.marks import KINDS
 from rl_lm.types import Medium
+
+
+def media_fields(config: ConfigDict) -> dict[str, str]:
+  """Returns the column of each kind of media that the config names one for."""
+  return {kind: name for kind in KINDS if (name := config.data[f"{kind}_field"])}
 
 
 def check_columns(source: str, rows: Sequence[Row], columns: Mapping[str, str]) -> None:

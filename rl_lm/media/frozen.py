@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import hashlib
-import os
-import tempfile
+import io
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl import logging
 
+from rl_lm.caches import cache_folder, put_in_place
 from rl_lm.errors import UserError
 from rl_lm.judge_options import NO_CACHE
 from rl_lm.model.hub import fetch, read_json
@@ -56,8 +56,7 @@ class Frozen:
 
   def __init__(self, name: str, tower: nn.Module, input_shape: tuple[int, ...], cache: str) -> None:
     self._tower, self._lock, self._warned = tower, threading.Lock(), False
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rl_lm" / "media"
-    self._folder = None if cache == NO_CACHE else Path(cache or caches).expanduser()
+    self._folder = None if cache == NO_CACHE else Path(cache or cache_folder("media")).expanduser()
     self._read: Callable[[], PyTree]
     if name == SCRATCH:
       self._read, self._folder = functools.partial(shared, _random, tower, input_shape), None
@@ -77,11 +76,9 @@ class Frozen:
     with contextlib.suppress(OSError, ValueError, EOFError):
       return np.load(path)
     vectors = compute()
+    np.save(file := io.BytesIO(), vectors)
     try:
-      path.parent.mkdir(parents=True, exist_ok=True)
-      with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        np.save(file, vectors)
-      os.replace(file.name, path)
+      put_in_place(path, file.getvalue())
     except OSError as error:
       if not self._warned:
         logging.warning("Encoded media cannot be cached in %s: %s", self._folder, error)

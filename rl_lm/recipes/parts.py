@@ -8,11 +8,12 @@ from typing import Any, TypeAlias
 from absl import logging
 
 from rl_lm import hosts
-from rl_lm.checkpoints import files
+from rl_lm.checkpoints import files, sharing
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.errors import UserError
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.training.progress import progress_bar
+from rl_lm.types import Example
 
 Record: TypeAlias = dict[str, Any]
 _PART = 64
@@ -71,6 +72,19 @@ def check_unchanged(workdir: Workdir, folder: Path, inputs: Mapping[str, Any]) -
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
   """Writes JSON lines."""
   files.write_bytes(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+
+@sharing.by_first
+def read_traces(path: Path, stage: str) -> list[Example]:
+  """Returns a teacher's saved traces as answers. `stage` is what depends on them, for the error."""
+  try:
+    rows = map(json.loads, path.read_bytes().splitlines())
+    return [Example(row["example"], row["prompt"], row["trace"]) for row in rows]
+  except (OSError, ValueError, KeyError, TypeError) as error:
+    raise UserError(
+      f"Cannot read {path}, on which {stage} has begun ({error!r}). Restore it, or choose a new "
+      "workdir."
+    ) from None
 
 
 def _shared_out(

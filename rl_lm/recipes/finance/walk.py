@@ -16,6 +16,7 @@ from rl_lm.recipes.finance.options import RULES, FinanceOptions
 from rl_lm.recipes.finance.policy_agent import fit_policy_agent
 from rl_lm.recipes.finance.small_agents import fit_small_agent
 from rl_lm.recipes.finance.trading import rule, trade
+from rl_lm.recipes.parts import write_rows
 from rl_lm.training.job import Job
 from rl_lm.training.run import Run
 
@@ -51,7 +52,7 @@ class Walker:
     if agent not in RULES and files.exists(card) and files.exists(log):
       return Trail(files.read_json(card), _read_records(log))
     trail = self._fit_and_trade(agent, fold, days, train, block)
-    files.write_bytes(log, "".join(json.dumps(record) + "\n" for record in trail.records).encode())
+    write_rows(log, trail.records)
     self.reader.save()
     files.write_json(card, trail.card)  # This comes last, as it marks the trail as whole.
     return trail

@@ -18,6 +18,7 @@ from rl_lm.recipes.gr2.lists import RankedLists
 from rl_lm.recipes.gr2.mid_training import lessons, mid_train
 from rl_lm.recipes.gr2.semantic_ids import IdTokens, ids_of_run
 from rl_lm.recipes.gr2.teacher import Teacher
+from rl_lm.recipes.parts import read_traces
 from rl_lm.retrieval.corpus import read_corpus
 from rl_lm.rewards.judges import make_judge
 from rl_lm.rewards.judges.cache import fingerprint
@@ -124,7 +125,7 @@ class Gr2:
       order = np.random.default_rng((job.run.seed, Stream.TRACES)).permutation(len(pool))
       drawn = [lists.with_ids(pool[place], ids) for place in order[: self.traces].tolist()]
       traces.write_traces(job, teacher, lists, ids, drawn, self.targeted_share)
-    return traces.read_traces(job.workdir.path)
+    return read_traces(job.workdir.path / traces.FOLDER / "traces.jsonl", "training")
 
   def _warm_start(
     self,

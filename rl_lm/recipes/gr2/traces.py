@@ -7,7 +7,6 @@ goes on where it was, and one with another teacher never takes the old ones for 
 import collections
 import dataclasses
 import functools
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,14 @@ import jax
 import numpy as np
 
 from rl_lm import hosts
-from rl_lm.checkpoints import files, sharing
+from rl_lm.checkpoints import files
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
 from rl_lm.objectives.segments import tally, weighted_total
 from rl_lm.recipes.gr2 import responses
 from rl_lm.recipes.gr2.lists import RankedLists
 from rl_lm.recipes.gr2.teacher import FAILED, Answer, Question, Teacher, with_citations
+from rl_lm.recipes.parts import write_rows
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.rollout.conversation import demonstration
 from rl_lm.rollout.prompts import PromptEncoder
@@ -57,20 +57,6 @@ def write_traces(
     for example, question, answer in zip(examples, questions, answers, strict=True)
   ]
   _save(folder, records)
-
-
-@sharing.by_first
-def read_traces(workdir: Path) -> list[Example]:
-  """Returns the saved lists, with their traces as answers."""
-  path = workdir / FOLDER / "traces.jsonl"
-  try:
-    rows = map(json.loads, path.read_bytes().splitlines())
-    return [Example(row["example"], row["prompt"], row["trace"]) for row in rows]
-  except (OSError, ValueError, KeyError, TypeError) as error:
-    raise UserError(
-      f"Cannot read {path}, on which training has begun ({error!r}). Restore it, or choose a new "
-      "workdir."
-    ) from None
 
 
 def check_traces(examples: Sequence[Example]) -> None:
@@ -175,6 +161,6 @@ def _save(folder: Path, records: Sequence[Mapping[str, Any]]) -> None:
       f"{text} Choose a stronger teacher.model, or raise gr2.targeted_share, gr2.tries or "
       "rollout.max_new_tokens."
     )
-  files.write_bytes(folder / "traces.jsonl", "".join(f"{json.dumps(r)}\n" for r in kept).encode())
+  write_rows(folder / "traces.jsonl", kept)
   if hosts.is_first():
     print(text)

@@ -11,8 +11,8 @@ from absl import logging
 
 from rl_lm.checkpoints import files
 from rl_lm.config import flatten, options_of
+from rl_lm.data.media import media_fields
 from rl_lm.errors import UserError
-from rl_lm.media.marks import KINDS
 from rl_lm.recipes.omni_rrm.record import Record
 from rl_lm.recipes.omni_rrm.rows import RESPONSES, RubricPair, question_of
 from rl_lm.recipes.omni_rrm.synthesis import TEACHERS, WRITERS, Draft, Synthesis
@@ -91,9 +91,8 @@ def _saved(job: Job, folder: Path, pair: Example) -> dict[str, Any]:
     return f"media/{medium.digest}" if medium.content else medium.name
 
   row = {name: pair.fields[name] for name in ("question", *RESPONSES, "record")}
-  for kind in KINDS:
-    if name := job.config.data[f"{kind}_field"]:
-      row[name] = [path_of(medium) for medium in pair.media if medium.kind == kind]
+  for kind, name in media_fields(job.config).items():
+    row[name] = [path_of(medium) for medium in pair.media if medium.kind == kind]
   return row
 
 

@@ -8,11 +8,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from rl_lm.data.columns import Wanted, is_blank
+from rl_lm.data.media import media_fields
 from rl_lm.data.pairs import preference_pair
 from rl_lm.data.rows import OddRow, Row
 from rl_lm.data.values import read_prompt
 from rl_lm.errors import UserError
-from rl_lm.media.marks import KINDS, without_marks
+from rl_lm.media.marks import without_marks
 from rl_lm.recipes.omni_rrm.record import CRITERIA, Record, key_order
 from rl_lm.rewards.judges import Prompt, quoted
 from rl_lm.rewards.judges.cache import fingerprint
@@ -61,7 +62,7 @@ class RubricPair:
       raise UserError("rubric_pair.template must hold each of {question}, {a} and {b}.")
     self.reasoning_first, self._template, self._margin = reasoning_first, template, hard_margin
     self._field = config.data.prompt_field if config else ""
-    self._kinds = [kind for kind in KINDS if config and config.data[f"{kind}_field"]]
+    self._kinds = [*media_fields(config)] if config else []
 
   def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
     if not (row.keys() >= set(RESPONSES) and row.keys() & {"record", "better"}):

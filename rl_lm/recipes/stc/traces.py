@@ -7,7 +7,6 @@ stopped run goes on where it was, and one with another teacher never takes the o
 import collections
 import dataclasses
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,10 @@ from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm import hosts
-from rl_lm.checkpoints import files, sharing
+from rl_lm.checkpoints import files
 from rl_lm.config import flatten
 from rl_lm.errors import UserError
+from rl_lm.recipes.parts import read_traces, write_rows
 from rl_lm.recipes.stc.f1 import count_verdicts, f1_figures
 from rl_lm.recipes.stc.markup import Markup
 from rl_lm.recipes.stc.writer import FAILED, Record, TraceWriter
@@ -57,7 +57,7 @@ def critiqued_traces(
     drawn = [given[place] for place in order[:problems].tolist()]
     _save(folder, list(_records(folder / "parts", drawn, writer, job.config)))
     writer.unload()
-  return _read(folder / "traces.jsonl")
+  return read_traces(folder / "traces.jsonl", "the warm start")
 
 
 def with_compact(
@@ -152,22 +152,9 @@ def _save(folder: Path, records: Sequence[Record]) -> None:
   if not kept:
     raise UserError(f"{text} {advice}")
   columns = "example", "prompt", "author", "right", "trace"
-  lines = (json.dumps({name: record[name] for name in columns}) + "\n" for record in kept)
-  files.write_bytes(folder / "traces.jsonl", "".join(lines).encode())
+  write_rows(folder / "traces.jsonl", ({name: record[name] for name in columns} for record in kept))
   if hosts.is_first():
     scores = (f"{name} {x:.2f}" for name, x in teacher.items() if x is not None)
     print(text, f"Where the verdict is known, the teacher had {', '.join(scores)}.")
     if not 0.1 <= right / len(kept) <= 0.9:
       logging.warning("Nearly every last verdict that the critic sees is the same. %s", advice)
-
-
-@sharing.by_first
-def _read(path: Path) -> list[Example]:
-  try:
-    rows = map(json.loads, path.read_bytes().splitlines())
-    return [Example(row["example"], row["prompt"], row["trace"]) for row in rows]
-  except (OSError, ValueError, KeyError, TypeError) as error:
-    raise UserError(
-      f"Cannot read {path}, on which the warm start has begun ({error!r}). Restore it, or choose a "
-      "new workdir."
-    ) from None

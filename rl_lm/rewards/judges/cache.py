@@ -3,13 +3,12 @@
 import contextlib
 import hashlib
 import json
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from absl import logging
 
+from rl_lm.caches import cache_folder, put_in_place
 from rl_lm.judge_options import NO_CACHE
 
 
@@ -19,14 +18,10 @@ def fingerprint(question: Any) -> str:
 
 
 class Cache:
-  """A JSON file for each answer, put in place by a rename.
-
-  So threads, processes and hosts on a network disk can share a folder with no lock.
-  """
+  """A JSON file for each answer. Threads, processes and hosts may share the folder."""
 
   def __init__(self, folder: str, kind: str = "judges") -> None:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    self._folder = Path(folder).expanduser() if folder else caches / "rl_lm" / kind
+    self._folder = Path(folder).expanduser() if folder else cache_folder(kind)
     self._on, self._warned = folder != NO_CACHE, False
 
   def get(self, name: str) -> Any:
@@ -38,12 +33,8 @@ class Cache:
     """Keeps an answer. A cache that cannot be written does not stop the run."""
     if not self._on:
       return
-    path = self._path(name)
     try:
-      path.parent.mkdir(parents=True, exist_ok=True)
-      with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-        json.dump(answer, file)
-      os.replace(file.name, path)
+      put_in_place(self._path(name), json.dumps(answer).encode())
     except OSError as error:
       if not self._warned:
         logging.warning("Answers cannot be cached in %s: %s", self._folder, error)
