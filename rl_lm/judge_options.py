@@ -10,7 +10,8 @@ import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rl_lm.errors import UserError, suggest
+from rl_lm.errors import UserError
+from rl_lm.options import from_options
 
 NO_CACHE = "none"
 RUBRIC = "A good response does what was asked, and is correct, clear and harmless."
@@ -41,17 +42,8 @@ class JudgeOptions:
   @classmethod
   def checked(cls, section: str, options: Mapping[str, Any]) -> "JudgeOptions":
     """Returns the options, or raises a `UserError` that names the key in `section`."""
-    defaults = judge_section()
-    check_no_secrets({f"{section}.{name}": x for name, x in {**defaults, **options}.items()})
-    for name, value in options.items():
-      if name not in defaults:
-        raise UserError(f"{section} has no option {name!r}. {suggest(name, defaults)}")
-      kind = type(defaults[name])
-      if type(value) not in ((int, float) if kind is float else (kind,)):
-        raise UserError(
-          f"{section}.{name} is {value!r}, but must be a value such as {defaults[name]!r}."
-        )
-    given = cls(**options)
+    check_no_secrets({f"{section}.{name}": x for name, x in judge_section(**options).items()})
+    given = from_options(cls, section, options)
     for name, fine, wanted in (
       ("dtype", given.dtype in ("float32", "bfloat16"), "float32 or bfloat16"),
       ("timeout", 0 < given.timeout < math.inf, "a finite number above 0"),

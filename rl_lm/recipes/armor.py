@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from rl_lm.objectives.ratios import MAX_LOG_RATIO, token_ratio
+from rl_lm.options import check_at_least
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seams import Collector, Handle
 from rl_lm.rollout.seeds import Stream
@@ -41,8 +42,7 @@ class Anchors:
   ) -> None:
     if not isinstance(collect, GroupCollector):
       raise ValueError("anchors must come first, as in 'anchors, dynamic_sampling'.")
-    if candidates < 1:
-      raise ValueError(f"anchors.candidates must be at least 1, but is {candidates}.")
+    check_at_least(1, "anchors", candidates=candidates)
     if collect.group_size < (least := 2 if keep_all_wrong else 3):
       raise ValueError(
         f"The anchor takes one place in a group, and rollout.group_size={collect.group_size} "

@@ -13,6 +13,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least
 from rl_lm.rollout.seams import Handle
 from rl_lm.rollout.seeds import Stream
 from rl_lm.types import Episode, Group
@@ -84,9 +85,8 @@ class TargetEntropy:
   config: dataclasses.InitVar[ConfigDict | None] = None
 
   def __post_init__(self, config: ConfigDict | None) -> None:
-    for name in ("target", "gain", "integral_gain"):
-      if not 0 <= (value := getattr(self, name)) < math.inf:
-        raise ValueError(f"target_entropy.{name} must be finite and at least 0, but is {value}.")
+    gains = dict(gain=self.gain, integral_gain=self.integral_gain)
+    check_at_least(0, "target_entropy", target=self.target, **gains)
     if not self.gain + self.integral_gain:
       raise ValueError("With both of target_entropy's gains at 0 no width would move. Raise one.")
     if not 0 < self.narrowest < self.widest < math.inf:

@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 from rl_lm import hosts
 from rl_lm.config import default_config
 from rl_lm.evaluation.voting import Vote, Voter
+from rl_lm.options import check_within
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.embedders import Embedder
 from rl_lm.rollout.seams import Collector, Handle
@@ -117,8 +118,7 @@ class EvolRl(Ttrl):
     config: ConfigDict | None = None,
   ) -> None:
     super().__init__(collect, votes=votes, config=config)
-    if not 0 <= mean_weight <= 1:
-      raise ValueError(f"evol_rl.mean_weight must be from 0 to 1, but is {mean_weight}.")
+    check_within(0, 1, "evol_rl", mean_weight=mean_weight)
     self._mean_weight = mean_weight
     self._embed = Embedder("evol_rl.embedder", embedder, long_texts="average")
     apart = config and config.mesh.sampler.devices and config.rollout.max_staleness

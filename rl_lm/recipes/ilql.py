@@ -25,6 +25,7 @@ from rl_lm.model.token_stats import CHUNK, Readout, token_stats
 from rl_lm.objectives.segments import tally, weighted_total
 from rl_lm.objectives.values import expectile_loss, ilql_logits, q_targets
 from rl_lm.optim.optimizers import BoundedOptimizer
+from rl_lm.options import check_at_least, check_within
 from rl_lm.programs import build_once
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seams import Collector, Handle
@@ -66,19 +67,12 @@ def ilql_objective(
       f"ILQL learns from rewards, but advantage.name={config.advantage.name} would give it "
       "advantages. Set advantage.name=token_rewards."
     )
-  amounts = dict(
-    cql_coefficient=cql_coefficient,
-    likelihood_coefficient=likelihood_coefficient,
-    learning_rate=learning_rate,
-  )
-  for name, amount in amounts.items():
-    if not 0 <= amount < math.inf:
-      raise ValueError(f"{name} must be finite and at least 0, but is {amount}.")
+  check_at_least(0, "ilql", cql_coefficient=cql_coefficient, learning_rate=learning_rate)
+  check_at_least(0, "ilql", likelihood_coefficient=likelihood_coefficient)
   for name, share in dict(discount=discount, polyak=polyak).items():
     if not 0 < share <= 1:
       raise ValueError(f"{name} must be above 0 and at most 1, but is {share}.")
-  if not 0 <= trace_decay <= 1:
-    raise ValueError(f"trace_decay must be from 0 to 1, but is {trace_decay}.")
+  check_within(0, 1, "ilql", trace_decay=trace_decay)
   if not 0 < expectile < 1:
     raise ValueError(f"expectile must lie between 0 and 1, but is {expectile}.")
   return build_once(

@@ -8,6 +8,7 @@ import numpy as np
 
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least
 from rl_lm.recipes.judge_labels import Labeller
 from rl_lm.recipes.rlhf import rlhf_from
 from rl_lm.rewards.judged import JudgeReward
@@ -37,11 +38,8 @@ def rlaif(
     pairs_per_step: In each of those steps.
     reward_learning_rate: Of the reward model.
   """
-  if pairs < 1 or held_out_pairs < 0:
-    raise UserError(
-      f"rlaif.pairs is {pairs} and rlaif.held_out_pairs is {held_out_pairs}, but they must be at "
-      "least 1 and 0."
-    )
+  check_at_least(1, "rlaif", pairs=pairs)
+  check_at_least(0, "rlaif", held_out_pairs=held_out_pairs)
   columns = [name.strip() for name in responses.split(",")] if responses else []
   if columns and not len(set(columns)) == len(columns) == 2:
     raise UserError(f"rlaif.responses is {responses!r}. Name two columns, as response1,response2.")

@@ -230,7 +230,7 @@ def test_resets_come_on_time_and_copy_only_what_is_trained():
   [
     ({"mixed_ratio.alpha": 0.0}, "alpha must be above 0 and at most 1"),
     ({"reset_reference.until": 1}, "until to be 0 or at least as large"),
-    ({"anchors.candidates": 0}, "candidates must be at least 1"),
+    ({"anchors.candidates": 0}, "candidates is 0, but must be at least 1"),
     ({"rollout.group_size": 2}, "Raise it to 3 or more"),
     ({"rollout.collector": "dynamic_sampling, anchors"}, "anchors must come first"),
   ],

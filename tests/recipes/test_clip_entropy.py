@@ -136,7 +136,7 @@ def test_the_controller_waits_out_a_step_without_entropy_and_needs_widths():
     ({"random.distribution": "uniform"}, "bernoulli or normal"),
     ({"random.probability": 1.0}, "above 0 and below 1"),
     ({"random.distribution": "normal", "random.probability": 0.3}, "Only random.distribution"),
-    ({"target_entropy.target": -1.0}, "target must be finite and at least 0"),
+    ({"target_entropy.target": -1.0}, "target is -1.0, but must be at least 0"),
     ({"target_entropy.gain": 0.0, "target_entropy.integral_gain": 0.0}, "Raise one"),
     ({"target_entropy.widest": INF}, "narrowest < widest < inf"),
     ({"objective.clip_low": 3e-4}, "below target_entropy.narrowest"),

@@ -193,7 +193,7 @@ def test_dynamic_sampling_keeps_the_split_votes_whatever_is_right():
   [
     ({"evol_rl.votes": 7}, r"votes \(7\) at least as large"),
     ({"rollout.group_size": 1}, "must be at least 2"),
-    ({"evol_rl.mean_weight": 1.5}, "mean_weight must be from 0 to 1"),
+    ({"evol_rl.mean_weight": 1.5}, "mean_weight is 1.5, but must be from 0 to 1"),
     ({"evol_rl.embedder": "/no/such/folder"}, "Check evol_rl.embedder"),
     ({"rollout.collector": "dynamic_sampling, evol_rl"}, "vote must come first"),
     ({"rollout.max_staleness": 1, "mesh.sampler.devices": 1}, "needs the learner's devices"),

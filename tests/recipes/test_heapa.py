@@ -268,7 +268,7 @@ def test_refills_within_a_step_draw_other_prompts_until_there_are_none():
     ({"capacity": 3}, "at least the 4 prompts"),
     ({"refresh": "paths"}, "path, child or none"),
     ({"delay": 0}, "heapa.delay is 0"),
-    ({"variants": 1.5}, "of type int"),
+    ({"variants": 1.5}, "a value such as 1"),
     ({"reward_range": (1, "a")}, "a wrong answer's reward"),
     ({"teacher_prompt": "Solve it."}, "with {problem} in it"),
     ({"capacty": 9}, "Did you mean 'capacity'"),

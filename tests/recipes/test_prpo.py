@@ -145,7 +145,7 @@ def test_bad_settings_are_refused():
     prompts(ColumnOrders(lambda examples, run: []), [row()])
   with pytest.raises(UserError, match=r"Set data\.row_function=table"):
     ColumnOrders(right_if_a_is_before_b).check_examples([Example("t:1", "1+1=")])
-  with pytest.raises(ValueError, match="count must be at least 1"):
+  with pytest.raises(ValueError, match="count is 0, but must be at least 1"):
     unseen_orders(right_if_a_is_before_b, count=0)
   with pytest.raises(ValueError, match="from 0 to 1"):
     TwoLevelAdvantage(alpha=1.5)

@@ -323,7 +323,7 @@ def test_pairs_need_no_answers_and_decoding_resumes(trained, tmp_path, monkeypat
 @pytest.mark.parametrize(
   ("changes", "message"),
   [
-    ({"rlsf.branches": 1}, "rlsf.branches at least 2"),
+    ({"rlsf.branches": 1}, "rlsf.branches is 1, but must be at least 2"),
     ({"cot_decoding.closing": "}"}, "without cot_decoding.opening"),
     ({"cot_decoding.cue": "So the answer is"}, "leaves none of rollout.max_new_tokens"),
     ({"eval.samples": 2}, "would ignore eval.samples"),

@@ -3,7 +3,8 @@
 import dataclasses
 
 from rl_lm.agents import Agent, PpoOptions
-from rl_lm.errors import UserError, choose
+from rl_lm.errors import choose
+from rl_lm.options import check_at_least, check_within
 from rl_lm.recipes.action_pruning.planners import CONTROLS, Planner
 from rl_lm.recipes.action_pruning.pruned import PrunedEnv
 from rl_lm.recipes.action_pruning.tasks import Task
@@ -34,10 +35,8 @@ class PruningOptions(PpoOptions):
     super().__post_init__()
     choose("action_pruning.planner", self.planner, dict.fromkeys(["model", *CONTROLS]))
     for name in ("plan_steps", "max_episode_steps", "steps", "test_episodes"):
-      if (value := getattr(self, name)) < 1:
-        raise UserError(f"action_pruning.{name} is {value}, but must be at least 1.")
-    if not 0 <= self.escape <= 1:
-      raise UserError(f"action_pruning.escape is {self.escape}, but must be from 0 to 1.")
+      check_at_least(1, "action_pruning", **{name: getattr(self, name)})
+    check_within(0, 1, "action_pruning", escape=self.escape)
 
   def pruned(self, task: Task, planner: Planner | None) -> PrunedEnv:
     """Returns the task as the agent sees it under this planner."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from rl_lm.config import changed
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least, check_within
 from rl_lm.recipes.clarity.dealing import ASK_FALSE, ASK_TRUE, STATEMENT, Dealer
 from rl_lm.recipes.clarity.reformulation import Reformulation
 from rl_lm.recipes.clarity.responses import letters_of
@@ -46,11 +47,8 @@ def clarity(
     ask_false: That of a flipped one.
   """
   config = job.config
-  if refine_steps < 0 or not 0 <= switch_at <= 1:
-    raise UserError(
-      f"clarity.refine_steps is {refine_steps} and clarity.switch_at is {switch_at}, but they must "
-      "be 0 or more, and from 0 to 1."
-    )
+  check_at_least(0, "clarity", refine_steps=refine_steps)
+  check_within(0, 1, "clarity", switch_at=switch_at)
   if refine_steps and not config.rl.steps:  # Its results would take the place of the start's.
     raise UserError("rl.steps is 0, so the refined model would not be tested. Set it to 1 or more.")
   letters_of(job.examples[0])

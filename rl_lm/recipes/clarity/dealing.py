@@ -11,6 +11,7 @@ import numpy as np
 
 from rl_lm.data.option_sets import braced, listed
 from rl_lm.errors import UserError
+from rl_lm.options import check_within
 from rl_lm.rewards.choices import read_choice_set
 from rl_lm.types import Example
 
@@ -53,8 +54,7 @@ class Dealer:
   def __post_init__(self) -> None:
     if "{option}" not in self.statement:
       raise UserError(f"clarity.statement is {self.statement!r}, but must hold {{option}}.")
-    if not 0 <= self.flip <= 1:
-      raise UserError(f"clarity.flip is {self.flip}, but must be from 0 to 1.")
+    check_within(0, 1, "clarity", flip=self.flip)
     if self.flip and self.ask_true.strip() == self.ask_false.strip():
       raise UserError("clarity.ask_true and clarity.ask_false must differ, or clarity.flip be 0.")
 

@@ -14,6 +14,7 @@ from rl_lm.checkpoints import files, sharing
 from rl_lm.checkpoints.export import fingerprint as fingerprint_of_weights
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least, check_within
 from rl_lm.recipes.clarity import rewriting
 from rl_lm.recipes.clarity.dealing import Dealer, Statement, stands_alone
 from rl_lm.recipes.clarity.rewards import ChoiceSet
@@ -40,11 +41,8 @@ class Reformulation:
   """
 
   def __init__(self, job: Job, dealer: Dealer, share: float, samples: int) -> None:
-    if not 0 <= share <= 1 or samples < 1:
-      raise UserError(
-        f"clarity.reformulate is {share} and clarity.rank_samples is {samples}, but they must be "
-        "from 0 to 1, and at least 1."
-      )
+    check_within(0, 1, "clarity", reformulate=share)
+    check_at_least(1, "clarity", rank_samples=samples)
     self._job, self._dealer, self._share, self._samples = job, dealer, share, samples
     self._folder = job.workdir.path / "reformulation"
     self._rewriter = rewriting.rewriter_of(job.config) if share else None

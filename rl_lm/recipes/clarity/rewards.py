@@ -1,7 +1,6 @@
 """The refine stage pays `structure`, and the monitor stage `choice_set` plus `consistency`."""
 
 import dataclasses
-import math
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -9,6 +8,7 @@ from ml_collections import ConfigDict
 from rl_lm.config import options_of
 from rl_lm.data.option_sets import as_text
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least
 from rl_lm.recipes.clarity.reading import Case, Reader
 from rl_lm.recipes.clarity.responses import (
   chosen_in,
@@ -36,8 +36,7 @@ class ChoiceSet:
   needs_timeout = False
 
   def __post_init__(self) -> None:
-    if not 0 <= self.format_penalty < math.inf:
-      raise UserError(f"choice_set.format_penalty is {self.format_penalty}, but must be 0 or more.")
+    check_at_least(0, "choice_set", format_penalty=self.format_penalty)
 
   def __call__(self, episodes: Group) -> list[Score]:
     return list(map(self._score, episodes))

@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 from rl_lm import hosts
 from rl_lm.data.rows import OddRow
 from rl_lm.errors import RunError, UserError, choose
+from rl_lm.options import check_at_least
 from rl_lm.recipes.dafny.forms import FORMS
 from rl_lm.recipes.dafny.grading import Grade, Rung, grade_references
 from rl_lm.recipes.dafny.programs import Program, read_program
@@ -47,8 +48,7 @@ class DafnyPrograms:
     max_characters: int = 0,
     config: ConfigDict,
   ) -> None:
-    if rounds < 0 or max_characters < 0:
-      raise UserError("dafny_programs.rounds and dafny_programs.max_characters must be 0 or more.")
+    check_at_least(0, "dafny_programs", rounds=rounds, max_characters=max_characters)
     self._name, self._form = form, choose("dafny_programs.form", form, FORMS)
     self._columns, self._python = (field,) if field else _COLUMNS, python_field
     self._worded, self._longest, self._rounds, self._config = worded, max_characters, rounds, config

@@ -6,19 +6,21 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import Any
 
 from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm import sandbox
 from rl_lm.config import options_of
-from rl_lm.errors import UserError, suggest
+from rl_lm.errors import UserError
+from rl_lm.options import check_at_least, check_options
 from rl_lm.recipes.dafny.batches import Checker, Report
 from rl_lm.recipes.dafny.command import installed
 from rl_lm.rewards.judges.cache import Cache, fingerprint
 from rl_lm.rewards.timeouts import in_background
 
-DEFAULTS = {"seconds": 30, "megabytes": 4096, "workers": 0, "cache": ""}
+DEFAULTS: dict[str, Any] = {"seconds": 30, "megabytes": 4096, "workers": 0, "cache": ""}
 _BATCH = range(8, 65)  # A smaller one would not be worth a start of its own.
 _LINGER_SECONDS = 0.1  # For the other groups of a step to arrive.
 _REMEMBERED = 100_000
@@ -113,13 +115,9 @@ class Verifier:
 def verifier_of(config: ConfigDict | None = None) -> Verifier:
   """Returns the verifier of the section `verifier`, once it is known to work."""
   options = DEFAULTS | (options_of(config, "verifier") if config else {})
-  for name, value in options.items():
-    least = {"seconds": 1, "megabytes": 512}.get(name, 0)
-    if name not in DEFAULTS:
-      raise UserError(f"verifier has no option {name!r}. {suggest(name, DEFAULTS)}")
-    if type(value) is not type(DEFAULTS[name]) or (isinstance(value, int) and value < least):
-      wanted = "a folder or none" if name == "cache" else f"a whole number from {least}"
-      raise UserError(f"verifier.{name} is {value!r}, but must be {wanted}.")
+  check_options("verifier", options, DEFAULTS)
+  for name, least in dict(seconds=1, megabytes=512, workers=0).items():
+    check_at_least(least, "verifier", **{name: options[name]})
   return _shared(installed(), *options.values())
 
 

@@ -15,6 +15,7 @@ from rl_lm.checkpoints import files
 from rl_lm.checkpoints.export import export_model
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
+from rl_lm.options import from_options
 from rl_lm.recipes.finance import causality, language, results
 from rl_lm.recipes.finance.folds import Folds
 from rl_lm.recipes.finance.market import Market
@@ -32,15 +33,16 @@ class Finance:
   makes_examples = True
 
   def __init__(self, *, config: ConfigDict, **options: Any) -> None:
-    self._config, self._options = config, FinanceOptions(**options)
-    self._ppo = PpoOptions(**options_of(config, "agent"))
+    self._config, self._options = config, from_options(FinanceOptions, "finance", options)
+    self._ppo = from_options(PpoOptions, "agent", options_of(config, "agent"))
     self._agents = [name for name in (*RULES, *LEARNERS) if name in self._options.agents]
     self._check_config()
     cutoff = self._options.knowledge_cutoff
     self._cutoff = parsed("finance.knowledge_cutoff", datetime.date, cutoff) if cutoff else None
-    self._source = MarketOptions(**options_of(config, "market"))
+    self._source = from_options(MarketOptions, "market", options_of(config, "market"))
     self._market = self._source.open(config.seed)
-    self._folds = Folds(**options_of(config, "folds")).over(len(self._market.closes) - 1)
+    folds = from_options(Folds, "folds", options_of(config, "folds"))
+    self._folds = folds.over(len(self._market.closes) - 1)
     self._blocks: list[range] = [getattr(fold, self._options.block) for fold in self._folds]
 
   def resume_inputs(self) -> dict[str, str]:

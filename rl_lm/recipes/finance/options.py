@@ -1,9 +1,9 @@
 """The config's sections `finance` and `market`. docs/finance.md describes each key."""
 
 import dataclasses
-import math
 
 from rl_lm.errors import UserError, choose
+from rl_lm.options import check_at_least
 from rl_lm.recipes.finance.market import Market
 from rl_lm.recipes.finance.reading import MarketFiles
 from rl_lm.recipes.finance.synthetic import synthetic_market
@@ -67,9 +67,9 @@ class FinanceOptions:
     for name in self.agents:
       choose("finance.agents", name, dict.fromkeys((*RULES, *LEARNERS)))
     choose("finance.block", self.block, dict.fromkeys(("validation", "test")))
-    for name, least in dict(cost=0, shaping=0, plausible_sharpe=0, lags=1, vocabulary=1).items():
-      if not least <= (value := getattr(self, name)) < math.inf:
-        raise UserError(f"finance.{name} is {value}, but must be finite and at least {least}.")
+    check_at_least(0, "finance", cost=self.cost, shaping=self.shaping)
+    check_at_least(0, "finance", plausible_sharpe=self.plausible_sharpe)
+    check_at_least(1, "finance", lags=self.lags, vocabulary=self.vocabulary)
     if not 0 <= self.tone_share < 1:
       raise UserError(f"finance.tone_share is {self.tone_share}, but must be from 0 to below 1.")
     for name, count in dict(tone_words=2, action_words=3).items():

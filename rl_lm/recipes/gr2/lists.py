@@ -18,6 +18,7 @@ from rl_lm.config import options_of
 from rl_lm.data.files import find_files
 from rl_lm.data.rows import OddRow
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least
 from rl_lm.recipes.gr2 import catalog as reading
 from rl_lm.recipes.gr2.catalog import Catalog, History, Item, column
 from rl_lm.recipes.gr2.retriever import REACH, CoOccurrence
@@ -60,10 +61,9 @@ class RankedLists:
     title_characters: int = 60,
     instruct: bool = True,
   ) -> None:
-    limits = ("candidates", candidates, 2), ("history", history, 1)
-    for name, value, least in (*limits, ("title_characters", title_characters, 0)):
-      if value < least:
-        raise UserError(f"{SECTION}.{name} is {value}, but must be at least {least}.")
+    check_at_least(2, SECTION, candidates=candidates)
+    check_at_least(1, SECTION, history=history)
+    check_at_least(0, SECTION, title_characters=title_characters)
     if not catalog:
       raise UserError(f"No catalogue is named. Pass --config.{SECTION}.catalog=FILE.")
     self._config, self._count, self.longest = config, candidates, history

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from rl_lm.checkpoints import files
 from rl_lm.config import options_of
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least, check_within
 from rl_lm.programs import build_once
 from rl_lm.recipes.gr2 import traces
 from rl_lm.recipes.gr2.lists import RankedLists
@@ -65,12 +65,9 @@ class Gr2:
   )
 
   def __post_init__(self) -> None:
-    for name, value in dataclasses.asdict(self).items():
-      least = int(name in ("traces", "tries", "reason_tokens"))
-      most = 1 if name == "targeted_share" else math.inf
-      if not isinstance(value, str) and not (least <= value <= most and math.isfinite(value)):
-        limits = "from 0 to 1" if most == 1 else f"finite, and at least {least}"
-        raise UserError(f"gr2.{name} is {value}, but must be {limits}.")
+    check_at_least(1, "gr2", traces=self.traces, tries=self.tries, reason_tokens=self.reason_tokens)
+    check_within(0, 1, "gr2", targeted_share=self.targeted_share)
+    check_at_least(0, "gr2", **{k: x for k, x in vars(self).items() if not isinstance(x, str)})
 
   def __call__(self, job: Job) -> dict[str, Any]:
     config, lists = job.config, RankedLists.of(job.config)

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from rl_lm.errors import UserError
+from rl_lm.options import check_within
 from rl_lm.recipes.gr2.responses import Ranking, read
 from rl_lm.rollout.seams import Handle
 from rl_lm.types import Episode, Example, Group, Outcome, Score
@@ -23,8 +24,7 @@ class RankGain:
   needs_timeout = False
 
   def __init__(self, *, format_bonus: float = 0.1, conditional: bool = True) -> None:
-    if not 0 <= format_bonus <= 1:
-      raise UserError(f"rank_gain.format_bonus is {format_bonus}, but must be from 0 to 1.")
+    check_within(0, 1, "rank_gain", format_bonus=format_bonus)
     self._bonus, self._conditional = format_bonus, conditional
 
   def check_examples(self, examples: Sequence[Example]) -> None:

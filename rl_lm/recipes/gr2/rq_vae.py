@@ -18,6 +18,7 @@ import optax
 from numpy.typing import ArrayLike
 from scipy.cluster.vq import kmeans2
 
+from rl_lm.errors import UserError
 from rl_lm.types import Array, PyTree
 
 _COMMITMENT = 0.25
@@ -59,7 +60,9 @@ class RqVae:
       below = {"levels": 27, "ema_decay": 1}.get(name, math.inf)  # A level is named by a letter.
       if not least <= (value := getattr(self, name)) < below:
         limit = "finite" if below == math.inf else f"below {below}"
-        raise ValueError(f"{name} is {value}, but must be at least {least} and {limit}.")
+        raise UserError(
+          f"semantic_ids.{name} is {value}, but must be at least {least} and {limit}."
+        )
 
 
 class Quantised(NamedTuple):

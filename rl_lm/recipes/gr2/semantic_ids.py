@@ -17,8 +17,9 @@ from rl_lm import hosts
 from rl_lm.checkpoints import files, sharing
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.config import options_of
-from rl_lm.errors import UserError, suggest
+from rl_lm.errors import UserError
 from rl_lm.model.card import read_config, read_vocabulary
+from rl_lm.options import check_at_least, from_options
 from rl_lm.recipes.gr2.catalog import Catalog, History
 from rl_lm.recipes.gr2.rq_vae import RqVae, learn_codes
 from rl_lm.rewards.judges.cache import fingerprint
@@ -48,18 +49,9 @@ class IdOptions(RqVae):
   @classmethod
   def of(cls, config: ConfigDict) -> "IdOptions":
     """Reads and checks the section."""
-    given, defaults = options_of(config, SECTION), dataclasses.asdict(cls())
-    for name, value in given.items():
-      if name not in defaults:
-        raise UserError(f"{SECTION} has no option {name!r}. {suggest(name, defaults)}")
-      if type(value) not in {type(defaults[name]), type(defaults[name]) is float and int}:
-        raise UserError(f"{SECTION}.{name} is {value!r}, but must be like {defaults[name]!r}.")
-    if given.get("characters", 1) < 1:
-      raise UserError(f"{SECTION}.characters is {given['characters']}, but must be at least 1.")
-    try:
-      return cls(**given)
-    except ValueError as error:
-      raise UserError(f"{SECTION}.{error}") from None
+    options = from_options(cls, SECTION, options_of(config, SECTION))
+    check_at_least(1, SECTION, characters=options.characters)
+    return options
 
   def check_can_name(self, items: int) -> None:
     """Refuses more items than there are IDs."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from rl_lm.errors import UserError, suggest
+from rl_lm.errors import UserError
+from rl_lm.options import from_options
 
 PROBLEM = "{problem}"
 VARIANT_PROMPT = """\
@@ -52,14 +53,7 @@ class Options:
   @classmethod
   def checked(cls, options: Mapping[str, Any], config: ConfigDict, prompts: int) -> "Options":
     """Returns the options for a training set of so many prompts, or raises a `UserError`."""
-    defaults = dataclasses.asdict(cls())
-    for name, value in options.items():
-      if name not in defaults:
-        raise UserError(f"heapa has no option {name!r}. {suggest(name, defaults)}")
-      kind = type(defaults[name])
-      if type(value) not in {float: (int, float), tuple: (tuple, list)}.get(kind, (kind,)):
-        raise UserError(f"heapa.{name} is {value!r}, but must be of type {kind.__name__}.")
-    given = cls(**options)
+    given = from_options(cls, "heapa", options)
     ends = [x for x in given.reward_range if isinstance(x, int | float) and math.isfinite(x)]
     for name, fine, wanted in (
       ("capacity", given.capacity >= prompts, f"at least the {prompts} prompts of data.train"),

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
+from rl_lm.options import check_within
 from rl_lm.recipes.heapa.options import PROBLEM, VARIANT_OPENING, VARIANT_PROMPT
 from rl_lm.recipes.heapa.variants import problem_of, without_wording
 from rl_lm.recipes.rlvr import rlvr
@@ -32,8 +33,7 @@ def teach_variants(job: Job, *, lessons: float = 0.0) -> dict[str, Any]:
   config, options = job.config, options_of(job.config, "heapa")
   if not lessons:
     return rlvr(job)
-  if not 0 < lessons <= 1000:
-    raise UserError(f"teach_variants.lessons is {lessons}, but must be from 0 to 1000.")
+  check_within(0, 1000, "teach_variants", lessons=lessons)
   if not config.supervised.steps or config.reward.answer_format == "tags":
     raise UserError("teach_variants.lessons needs supervised.steps, and reward.answer_format=free.")
   if not (numbered := [e for e in job.demonstrations if _DIGIT.search(problem_of(e))]):

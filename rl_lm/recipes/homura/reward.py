@@ -1,12 +1,12 @@
 """Homura's reward: R = (R_len + R_bt + R_q) / 3 - 0.5 * (1 - lang), or -1 with no translation."""
 
-import math
 from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
 from rl_lm.config import options_of
 from rl_lm.errors import UserError, choose
+from rl_lm.options import check_at_least
 from rl_lm.recipes.homura.budgets import length_reward
 from rl_lm.recipes.homura.languages import is_another_language, is_translated
 from rl_lm.recipes.homura.meaning import Meaning, MeaningMeter
@@ -53,21 +53,17 @@ class HomuraReward:
     language_penalty: float = 0.5,
     back_translation_tokens: int = 128,
   ) -> None:
-    weights = {
-      "length": length_weight,
-      "similarity": similarity_weight,
-      "adequacy": adequacy_weight,
-    }
-    amounts = {f"{name}_weight": x for name, x in weights.items()}
-    for name, x in dict(amounts, sharpness=sharpness, language_penalty=language_penalty).items():
-      if not 0 <= x < math.inf:
-        raise UserError(f"homura.{name} is {x}, but must be 0 or more.")
+    weights = dict(
+      length_weight=length_weight,
+      similarity_weight=similarity_weight,
+      adequacy_weight=adequacy_weight,
+    )
+    check_at_least(0, "homura", **weights, sharpness=sharpness, language_penalty=language_penalty)
     if not any(weights.values()):
       raise UserError("Homura's three weights are all 0. Raise one.")
     if not 0 < cosine_cap <= 1:
       raise UserError(f"homura.cosine_cap is {cosine_cap}, but must be above 0 and at most 1.")
-    if back_translation_tokens < 1:
-      raise UserError("homura.back_translation_tokens must be at least 1.")
+    check_at_least(1, "homura", back_translation_tokens=back_translation_tokens)
     self._weights = [x / sum(weights.values()) for x in weights.values()]
     self._farther = choose("homura.distance", distance, {"farther": True, "nearer": False})
     self._sharpness, self._cap, self._penalty = sharpness, cosine_cap, language_penalty

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from rl_lm.data.columns import fold_name, get, is_blank
 from rl_lm.data.rows import OddRow
 from rl_lm.errors import UserError, choose, suggest
+from rl_lm.options import check_at_least
 from rl_lm.recipes.homura import budgets
 from rl_lm.recipes.homura.budgets import Budget
 from rl_lm.recipes.homura.syllables import LANGUAGES, counter_named
@@ -111,8 +112,7 @@ class TimedLines:
     config: ConfigDict | None = None,
   ) -> None:
     choose(f"{SECTION}.output_format", output_format, _FORMS)
-    if not 0 <= mean_length < math.inf:
-      raise UserError(f"{SECTION}.mean_length is {mean_length}, but must be 0 or more.")
+    check_at_least(0, SECTION, mean_length=mean_length)
     for name in (used := _PLACEHOLDER.findall(template)):
       if name not in _PLACEHOLDERS:
         raise UserError(f"{SECTION}.template has {{{name}}}. {suggest(name, _PLACEHOLDERS)}")

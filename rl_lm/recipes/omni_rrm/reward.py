@@ -1,10 +1,10 @@
 """The reward for a record: its format, its agreement with the label, and its rationale."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least
 from rl_lm.recipes.omni_rrm.record import CRITERIA, Record, compares
 from rl_lm.types import Episode, Example, Group, Outcome, Score
 
@@ -43,9 +43,7 @@ class RubricReward:
   needs_timeout = False
 
   def __post_init__(self) -> None:
-    for name, weight in dataclasses.asdict(self).items():
-      if not 0 <= weight < math.inf:
-        raise UserError(f"rubric.{name} is {weight}, but must be a number from 0 up.")
+    check_at_least(0, "rubric", **vars(self))
 
   def check_examples(self, examples: Sequence[Example]) -> None:
     """Refuses rows that are not questions for a judge."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_lm.data.columns import is_blank
 from rl_lm.errors import UserError, choose, suggest
+from rl_lm.options import check_at_least
 from rl_lm.recipes.omni_rrm.record import CRITERIA, Record
 from rl_lm.recipes.omni_rrm.rows import RESPONSES, asking_for_record, question_of
 from rl_lm.rewards.judges import Failure, Judge, Prompt, quoted
@@ -48,11 +49,9 @@ class Synthesis:
     choose("omni_rrm.asking", self.asking, {"record": None, "ratings": None})
     for role in set(self.text_only) - set(roles := WRITERS + TEACHERS):
       raise UserError(f"omni_rrm.text_only names {role!r}. {suggest(role, roles)}")
-    if min(self.response_tokens, self.record_tokens) < 1 or not 0 <= self.temperature < np.inf:
-      raise UserError(
-        "omni_rrm.response_tokens and omni_rrm.record_tokens must be at least 1, and "
-        "omni_rrm.temperature 0 or more."
-      )
+    check_at_least(1, "omni_rrm", response_tokens=self.response_tokens)
+    check_at_least(1, "omni_rrm", record_tokens=self.record_tokens)
+    check_at_least(0, "omni_rrm", temperature=self.temperature)
 
   def check(self, questions: Sequence[Example]) -> None:
     """Refuses a question that a role could know nothing about."""

@@ -18,6 +18,7 @@ from rl_lm.checkpoints import files
 from rl_lm.config import flatten, options_of
 from rl_lm.data.splits import split_of
 from rl_lm.errors import UserError, choose, suggest
+from rl_lm.options import check_within
 from rl_lm.recipes.openrm.rows import JudgedPair, query_for, scripted, tool_of
 from rl_lm.recipes.openrm.search import Search
 from rl_lm.recipes.openrm.synthesis import Draft, Synthesis
@@ -81,8 +82,7 @@ def openrm(
     raise UserError(
       "rollout.max_turns leaves no turn for a verdict after search.calls. Set it to 0."
     )
-  if not 0 <= searching <= 1:
-    raise UserError(f"openrm.searching is {searching}, but must be from 0 to 1.")
+  check_within(0, 1, "openrm", searching=searching)
   if held_out_pairs and job.test and _SET in job.test.sets:
     raise UserError(f"data.eval names a set {_SET}, as the held-out pairs are. Rename it.")
   choose("openrm.held_out", held_out, {"test": None, "validation": None})

@@ -1,11 +1,11 @@
 """Reads a judge's verdict, and rewards it and the search that led to it."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Sequence
 
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least
 from rl_lm.recipes.openrm.rows import SLOTS, tool_of
 from rl_lm.rollout.seams import Handle
 from rl_lm.rollout.tools import calls_in
@@ -35,8 +35,7 @@ class VerdictReward:
   needs_timeout = False
 
   def __post_init__(self) -> None:
-    if not 0 <= self.tool_bonus < math.inf:
-      raise UserError(f"verdict.tool_bonus is {self.tool_bonus}, but must be a number from 0 up.")
+    check_at_least(0, "verdict", tool_bonus=self.tool_bonus)
 
   def check_examples(self, examples: Sequence[Example]) -> None:
     """Refuses rows that are not questions for a judge."""

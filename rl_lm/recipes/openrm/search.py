@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least
 from rl_lm.recipes.openrm import facts
 from rl_lm.recipes.openrm.rows import without_tags
 from rl_lm.retrieval import Document, make_retriever, read_corpus
@@ -52,11 +53,8 @@ class Search(Tools):
     unrelated: bool = False,
     briefing: str = BRIEFING,
   ) -> None:
-    if calls < 0 or min(passages, words) < 1:
-      raise UserError(
-        "search.calls must be at least 0, and search.passages and search.words at least 1, but "
-        f"they are {calls}, {passages} and {words}."
-      )
+    check_at_least(0, "search", calls=calls)
+    check_at_least(1, "search", passages=passages, words=words)
     if ":" in retriever:  # A workdir's own config may set this key, so it must not name code.
       raise UserError(f"search.retriever is {retriever!r}. Name bm25, a hub id or a folder.")
     self.calls, self._count, self._unrelated = calls, passages, unrelated

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least, check_within
 from rl_lm.rewards.judges import Failure, Judge, quoted
 from rl_lm.types import Messages
 
@@ -37,17 +38,12 @@ class Synthesis:
   teacher_tokens: int = 128
 
   def __post_init__(self) -> None:
-    for name, least, most in (
-      ("altered_facts", 1, math.inf),
-      ("unaided", 0, 1),
-      ("length_ratio", 1, math.inf),
-      ("margin", 0, 0.99),
-      ("temperature", 0, 100),
-      ("teacher_tokens", 1, math.inf),
-    ):
-      if not least <= (value := getattr(self, name)) <= most:
-        limits = f"from {least} to {most}" if most < math.inf else f"at least {least}"
-        raise UserError(f"openrm.{name} is {value}, but must be {limits}.")
+    check_at_least(1, "openrm", altered_facts=self.altered_facts)
+    check_within(0, 1, "openrm", unaided=self.unaided)
+    check_within(1, math.inf, "openrm", length_ratio=self.length_ratio)
+    check_within(0, 0.99, "openrm", margin=self.margin)
+    check_within(0, 100, "openrm", temperature=self.temperature)
+    check_at_least(1, "openrm", teacher_tokens=self.teacher_tokens)
 
   def __call__(self, teacher: Judge, given: Sequence[Draft]) -> list[Draft]:
     """Returns each draft with `prompt`, `chosen`, `rejected` and `kind`, or with `dropped`."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
+from rl_lm.options import check_within
 from rl_lm.recipes.outer_prefix.cutting import FINAL_ANSWER, STEP_END, Cutter
 from rl_lm.recipes.outer_prefix.source import PrefixedSource, tosses
 from rl_lm.recipes.outer_prefix.store import PrefixStore
@@ -46,8 +47,7 @@ def outer_prefix(
     room: The share of `rollout.max_new_tokens` that a prefix must leave to the policy.
   """
   config = job.config
-  if not 0 <= probability <= 1:
-    raise UserError(f"outer_prefix.probability is {probability}, but must be from 0 to 1.")
+  check_within(0, 1, "outer_prefix", probability=probability)
   cutter = Cutter(cut, step_end, final_answer, room, config.rollout.max_new_tokens)
   weak = make_judge(**options_of(config, SECTION), section=SECTION)
   writer = PrefixWriter(job, weak, temperature, max_tokens, cutter)

@@ -1,7 +1,6 @@
 """Has the weak model write solutions, and the starting policy decide where each is cut."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from rl_lm import hosts
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
 from rl_lm.objectives import supervised_objective
+from rl_lm.options import check_at_least
 from rl_lm.programs import build_once
 from rl_lm.recipes.outer_prefix.cutting import Cutter, step_means
 from rl_lm.recipes.outer_prefix.store import FAILED, Row, digest
@@ -41,10 +41,8 @@ class PrefixWriter:
   cutter: Cutter
 
   def __post_init__(self) -> None:
-    if not 0 <= self.temperature < math.inf:
-      raise UserError(f"outer_prefix.temperature is {self.temperature}, but must be 0 or more.")
-    if self.max_tokens < 2:
-      raise UserError(f"outer_prefix.max_tokens is {self.max_tokens}, but must be at least 2.")
+    check_at_least(0, "outer_prefix", temperature=self.temperature)
+    check_at_least(2, "outer_prefix", max_tokens=self.max_tokens)
     if not hasattr(self.weak, "generate"):
       raise UserError(f"The model of {SECTION}.factory needs a method `generate`.")
     if not self.job.run.tokenizer.backend.is_fast:

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
+from rl_lm.options import from_options
 from rl_lm.rewards.choices import read_choice
 
 
@@ -63,12 +64,7 @@ class Dialogue:
   @classmethod
   def of(cls, config: ConfigDict | None) -> "Dialogue":
     """Returns the config's, with defaults for what it leaves out."""
-    options = options_of(config, "dialogue") if config else {}
-    known = [field.name for field in dataclasses.fields(cls)]
-    for name, value in options.items():
-      if name not in known or not isinstance(value, str):
-        raise UserError(f"dialogue.{name} is {value!r}. It has only the texts {', '.join(known)}.")
-    found = cls(**options)
+    found = from_options(cls, "dialogue", options_of(config, "dialogue") if config else {})
     question, answer = found.question.lower(), found.answer.lower()
     if question in answer or answer in question or any(m != m.strip() for m in (question, answer)):
       raise UserError(

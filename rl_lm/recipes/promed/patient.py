@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from rl_lm import hosts
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least
 from rl_lm.recipes.promed.cases import Case
 from rl_lm.recipes.promed.dialogue import Dialogue
 from rl_lm.recipes.promed.models import check_ready, frozen_model
@@ -31,8 +32,7 @@ class Consultation:
   """
 
   def __init__(self, *, config: ConfigDict, reply_tokens: int = 64) -> None:
-    if reply_tokens < 1:
-      raise UserError(f"consultation.reply_tokens is {reply_tokens}, but must be at least 1.")
+    check_at_least(1, "consultation", reply_tokens=reply_tokens)
     self._dialogue, self._max_turns = Dialogue.of(config), config.rollout.max_turns
     self._patient, self._reply_tokens = frozen_model(config, "patient", "generate"), reply_tokens
     self._waiting: dict[_Question, Future[str | Failure]] = {}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +10,7 @@ from ml_collections import ConfigDict
 
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least
 from rl_lm.recipes.promed.cases import Case
 from rl_lm.recipes.promed.dialogue import Dialogue
 from rl_lm.recipes.promed.knowledge import Knowledge
@@ -58,10 +58,9 @@ class SearchOptions:
   turn_tokens: int = 64
 
   def __post_init__(self) -> None:
-    for name, value in vars(self).items():
-      least = 0 if name in ("exploration", "bonus", "temperature") else 1
-      if not least <= value < math.inf:
-        raise UserError(f"promed.{name} is {value}, but must be finite and at least {least}.")
+    check_at_least(1, "promed", cases=self.cases, iterations=self.iterations, width=self.width)
+    check_at_least(1, "promed", turn_tokens=self.turn_tokens)
+    check_at_least(0, "promed", **vars(self))
 
 
 class _State(NamedTuple):

@@ -15,6 +15,7 @@ from rl_lm.config import options_of
 from rl_lm.data.tabular import reordered, table_row
 from rl_lm.errors import UserError
 from rl_lm.objectives.advantages import grpo
+from rl_lm.options import check_at_least, check_within
 from rl_lm.recipes.prpo.orders import FEWEST_COLUMNS, Order, draw_orders
 from rl_lm.rollout.seams import Collector, Handle
 from rl_lm.rollout.seeds import Stream
@@ -48,8 +49,7 @@ class TwoLevelAdvantage:
   baseline = True
 
   def __post_init__(self) -> None:
-    if not 0 <= self.alpha <= 1:
-      raise ValueError(f"prpo.alpha must be from 0 to 1, but is {self.alpha}.")
+    check_within(0, 1, "prpo", alpha=self.alpha)
 
   def __call__(self, groups: Sequence[Group]) -> list[list[np.ndarray]]:
     return [self._of_row(group) for group in groups]
@@ -71,7 +71,7 @@ class ColumnOrders:
   def __init__(
     self, collect: Collector, *, count: int = _ORDERS, config: ConfigDict | None = None
   ) -> None:
-    _check_count("column_orders", count)
+    check_at_least(1, "column_orders", count=count)
     if config and re.search("dynamic_sampling.*column_orders", config.rollout.collector):
       raise ValueError("List column_orders before dynamic_sampling, which would part its orders.")
     self._collect, self._count = collect, count
@@ -104,7 +104,7 @@ def unseen_orders(
   The row alone decides which, so every step and seed meets the same. The metric
   `correct_in_file_order` is from one more try, with the columns as the training file has them.
   """
-  _check_count("unseen_orders", count)
+  check_at_least(1, "unseen_orders", count=count)
   correct_at = config.eval.correct_at if config else 1.0
 
   def collect_unseen(examples: Sequence[Example], run: Handle) -> list[Group]:
@@ -123,11 +123,6 @@ def unseen_orders(
 
 
 vars(unseen_orders).update(only_evaluates=True)  # --mode=sample answers once, in the file's order.
-
-
-def _check_count(name: str, count: int) -> None:
-  if count < 1:
-    raise ValueError(f"{name}.count must be at least 1, but is {count}.")
 
 
 def _width(example: Example) -> int:

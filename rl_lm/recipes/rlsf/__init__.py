@@ -7,6 +7,7 @@ from typing import Any
 
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least
 from rl_lm.recipes.rlaif import draw
 from rl_lm.recipes.rlhf import rlhf_from
 from rl_lm.recipes.rlsf.collectors import ScaledReward
@@ -45,11 +46,10 @@ def rlsf(
     pairs_per_step: In each of those steps.
     reward_learning_rate: Of the reward model.
   """
-  if prompts < 1 or branches < 2 or not 0 <= min_gap < 1:
-    raise UserError(
-      "rlsf.prompts must be at least 1, rlsf.branches at least 2, and rlsf.min_gap at least 0 and "
-      f"below 1, but they are {prompts}, {branches} and {min_gap}."
-    )
+  check_at_least(1, "rlsf", prompts=prompts)
+  check_at_least(2, "rlsf", branches=branches)
+  if not 0 <= min_gap < 1:
+    raise UserError(f"rlsf.min_gap is {min_gap}, but must be at least 0 and below 1.")
   drawn = draw(job.examples, prompts, job.config.seed, again=False)
   feedback = SelfFeedback(job, drawn, _decoding(job, branches), min_gap, only_extremes)
   ranked = functools.cache(feedback.ranked)

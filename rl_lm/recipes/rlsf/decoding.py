@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from rl_lm.errors import UserError
 from rl_lm.evaluation.calibration import CONFIDENCE, auroc
+from rl_lm.options import check_at_least
 from rl_lm.recipes.rlsf import spans
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.prompts import PromptEncoder
@@ -70,11 +71,7 @@ class CotDecoding:
         "cot_decoding samples nothing, so it would ignore eval.samples, .temperature, .top_k and "
         ".top_p. Unset those, or else eval.collector and eval.figures."
       )
-    if min(self.branches, self.answer_tokens) < 1:
-      raise UserError(
-        f"cot_decoding.branches is {self.branches} and cot_decoding.answer_tokens is "
-        f"{self.answer_tokens}, but both must be at least 1."
-      )
+    check_at_least(1, "cot_decoding", branches=self.branches, answer_tokens=self.answer_tokens)
     if self.closing and not self.opening:
       raise UserError("cot_decoding.closing does nothing without cot_decoding.opening. Set it.")
     if self.cue and not self.opening and self._room() < 1:

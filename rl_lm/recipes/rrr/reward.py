@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from rl_lm.config import options_of
 from rl_lm.errors import UserError, choose
+from rl_lm.options import check_at_least
 from rl_lm.recipes.rrr.judge import Finding, Story, StoryJudge
 from rl_lm.recipes.rrr.sentences import ending_of, sentences_of, words_of
 from rl_lm.recipes.rrr.wording import CRITERIA
@@ -54,8 +55,7 @@ class StoryReward:
   ) -> None:
     names = (name.strip() for name in measures.split(","))
     self._measures = {name: choose("story_reward.measures", name, MEASURES) for name in names}
-    if max_sentences < 1:
-      raise UserError(f"story_reward.max_sentences is {max_sentences}, but must be 1 or more.")
+    check_at_least(1, "story_reward", max_sentences=max_sentences)
     self._max_sentences, self._ready = max_sentences, False
     if judge is None:
       judge = StoryJudge(**options_of(config, "judge") if config else {})

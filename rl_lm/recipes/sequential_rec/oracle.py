@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from rl_lm import hosts
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least
 from rl_lm.recipes.sequential_rec.users import Items, Row
 from rl_lm.recipes.sequential_rec.visit import Rules, row_of
 from rl_lm.rollout.seams import Handle
@@ -83,8 +84,7 @@ class VisitFigures:
   """
 
   def __init__(self, *, config: ConfigDict, oracle_calls: int = 20_000) -> None:
-    if oracle_calls < 0:
-      raise UserError(f"visit_figures.oracle_calls is {oracle_calls}, but must be 0 or more.")
+    check_at_least(0, "visit_figures", oracle_calls=oracle_calls)
     self._rules, self._most_calls = Rules(config), oracle_calls
     self._solved: dict[str, np.ndarray] = {}
 

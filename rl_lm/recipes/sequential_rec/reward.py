@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
-from rl_lm.errors import UserError
 from rl_lm.objectives.returns import discounted_returns
 from rl_lm.objectives.token_advantages import TokenRewards
+from rl_lm.options import check_within
 from rl_lm.recipes.sequential_rec.visit import Rules, Visit, row_of
 from rl_lm.types import Episode, Example, Group, Score
 
@@ -59,8 +59,7 @@ class TurnReturns:
   baseline = True  # So a group of one is warned of.
 
   def __post_init__(self) -> None:
-    if not 0 <= self.discount <= 1:
-      raise UserError(f"turn_returns.discount is {self.discount}, but must be from 0 to 1.")
+    check_within(0, 1, "turn_returns", discount=self.discount)
 
   def __call__(self, groups: Sequence[Group]) -> list[list[np.ndarray]]:
     return [self._centred(group) for group in groups]

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from rl_lm import user_code
 from rl_lm.config import options_of
 from rl_lm.errors import UserError, suggest
+from rl_lm.options import check_at_least, from_options
 from rl_lm.recipes.sequential_rec.users import BaitUser, Items, LoggedUser, Reaction, Row, User
 from rl_lm.rollout.seeds import Stream
 from rl_lm.types import Example
@@ -50,17 +51,11 @@ class VisitOptions:
   @classmethod
   def of(cls, config: ConfigDict) -> "VisitOptions":
     """Reads and checks the section."""
-    given, defaults = options_of(config, "visit"), dataclasses.asdict(cls())
-    for name, value in given.items():
-      if name not in defaults:
-        raise UserError(f"visit has no option {name!r}. {suggest(name, defaults)}")
-      if type(value) is not type(defaults[name]) or (type(value) is int and value < 1):
-        wanted = "a text" if isinstance(defaults[name], str) else "a whole number from 1"
-        raise UserError(f"visit.{name} is {value!r}, but must be {wanted}.")
-      known = _PLACEHOLDERS.get(name)
-      if known and (unknown := {*_PLACEHOLDER.findall(value)} - {*known}):
+    options = from_options(cls, "visit", options_of(config, "visit"))
+    check_at_least(1, "visit", **{name: x for name, x in vars(options).items() if type(x) is int})
+    for name, known in _PLACEHOLDERS.items():
+      if unknown := {*_PLACEHOLDER.findall(getattr(options, name))} - {*known}:
         raise UserError(f"visit.{name} has {{{min(unknown)}}}. {suggest(min(unknown), known)}")
-    options = cls(**given)
     if "{candidates}" not in options.prompt:
       raise UserError("visit.prompt must have {candidates}, or the model could not choose.")
     return options

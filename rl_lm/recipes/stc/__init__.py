@@ -4,10 +4,10 @@ Xu et al., arXiv 2512.15662. docs/stc.md says what is from the paper and what is
 """
 
 import dataclasses
-import math
 from typing import Any
 
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least, check_within
 from rl_lm.recipes.rlvr import warm_start
 from rl_lm.recipes.stc.labelled import LABELLED
 from rl_lm.recipes.stc.markup import Markup
@@ -40,23 +40,15 @@ def stc(
       again. If not, the solution is dropped.
     compact_share: Of the faultless traces, those that are also shown in compact mode.
   """
-  for name, value, least, most in (
-    ("problems", problems, 1, math.inf),
-    ("attempts", attempts, 0, math.inf),
-    ("temperature", temperature, 0.01, 100),
-    ("justification_tokens", justification_tokens, 1, math.inf),
-    ("compact_share", compact_share, 0, 1),
-  ):
-    if not least <= value <= most:
-      limits = f"from {least} to {most}" if most < math.inf else f"at least {least}"
-      raise UserError(f"stc.{name} is {value}, but must be {limits}.")
+  check_at_least(1, "stc", problems=problems, justification_tokens=justification_tokens)
+  check_at_least(0, "stc", attempts=attempts)
+  check_within(0.01, 100, "stc", temperature=temperature)
+  check_within(0, 1, "stc", compact_share=compact_share)
   config, run, method = job.config, job.run, job.method
   if LABELLED in job.examples[0].fields:
     raise UserError("data.train has labelled steps, which only evaluation reads. Use data.eval.")
-  rl, supervised = (
-    job.stage("rl", config.rl.steps),
-    job.stage("supervised", config.supervised.steps),
-  )
+  rl = job.stage("rl", config.rl.steps)
+  supervised = job.stage("supervised", config.supervised.steps)
   if not rl.started:
     if supervised.steps:
       writer = TraceWriter(job, attempts, temperature, justification_tokens, hindsight)

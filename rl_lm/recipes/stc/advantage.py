@@ -1,7 +1,6 @@
 """Finds the tokens of critiques, and routes each reward's advantage to the tokens it trains."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ from ml_collections import ConfigDict
 from rl_lm.errors import UserError
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.objectives.advantages import grpo
+from rl_lm.options import check_at_least
 from rl_lm.recipes.stc.markup import Markup
 from rl_lm.recipes.stc.rewards import CONSISTENCY, FORMAT
 from rl_lm.rollout.seams import Handle
@@ -69,9 +69,7 @@ class StcAdvantage:
   baseline = True  # So that a group of one is warned of.
 
   def __post_init__(self) -> None:
-    for name, weight in vars(self).items():
-      if not 0 <= weight < math.inf:
-        raise ValueError(f"stc_advantage.{name} must be finite and at least 0, but is {weight}.")
+    check_at_least(0, "stc_advantage", **vars(self))
 
   def __call__(self, groups: Sequence[Group]) -> list[list[np.ndarray]]:
     return [self._of_group(group) for group in groups]

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from rl_lm import hosts
 from rl_lm.errors import choose
+from rl_lm.options import check_at_least
 from rl_lm.recipes.stc.f1 import score_verdicts
 from rl_lm.recipes.stc.labelled import LABELLED
 from rl_lm.recipes.stc.markup import SEPARATOR, Markup
@@ -62,8 +63,7 @@ class Inference:
     critique_tokens: int = 128,
     config: ConfigDict | None = None,
   ) -> None:
-    if critique_tokens < 1:
-      raise ValueError(f"inference.critique_tokens must be at least 1, but is {critique_tokens}.")
+    check_at_least(1, "inference", critique_tokens=critique_tokens)
     self._markup, self._full = Markup.of(config), outside_critiques(collect, config=config)
     self._critique_tokens = critique_tokens
     self._is_compact = choose("inference.mode", mode, {"full": False, "compact": True})

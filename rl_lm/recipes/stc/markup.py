@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
+from rl_lm.options import from_options
 from rl_lm.types import Example
 
 SEPARATOR = "\n\n"
@@ -59,7 +60,7 @@ class Markup:
   @classmethod
   def of(cls, config: ConfigDict | None) -> "Markup":
     """Returns the config's markup, or the default one."""
-    return cls(**options_of(config, "markup")) if config else cls()
+    return from_options(cls, "markup", options_of(config, "markup") if config else {})
 
   def steps(self, text: str) -> list[Step]:
     """Reads a response. A step ends at a blank line or at its critique."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rl_lm.data.store import Examples
-from rl_lm.errors import UserError
+from rl_lm.options import check_within
 from rl_lm.recipes.rlvr import warm_start
 from rl_lm.recipes.taosr_agrl.replay import with_hint
 from rl_lm.recipes.taosr_agrl.rows import check_rows_are_graded, telling
@@ -47,8 +47,7 @@ def taosr_agrl(
   """
   config = job.config
   check_rows_are_graded(config)
-  if not 0 <= hinted_share <= 1:
-    raise UserError(f"taosr_agrl.hinted_share is {hinted_share}, but must be from 0 to 1.")
+  check_within(0, 1, "taosr_agrl", hinted_share=hinted_share)
   table = table_of(config)
   selection = Selection(offline_samples, offline_prompts, keep_unsolved, balance)
   examples = _with_room_for_hints(job, "data.train", job.examples, table)

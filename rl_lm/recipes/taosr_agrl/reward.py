@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ml_collections import ConfigDict
 
 from rl_lm.errors import UserError
+from rl_lm.options import check_within
 from rl_lm.recipes.taosr_agrl.rows import check_rows_are_graded, gold_of
 from rl_lm.recipes.taosr_agrl.rules import RuleTable, table_of
 from rl_lm.recipes.taosr_agrl.wording import Reading, read
@@ -52,9 +53,7 @@ class RuleReward:
   ) -> None:
     check_rows_are_graded(config)
     self._table = table_of(config)
-    for option, value in dict(reasoning=reasoning, leak=leak).items():
-      if not 0 <= value <= 1:
-        raise UserError(f"rule_reward.{option} is {value}, but must be from 0 to 1.")
+    check_within(0, 1, "rule_reward", reasoning=reasoning, leak=leak)
     self._weights = _shares(self._table.dimensions, weights, 1 - reasoning)
     self._reasoning, self._leak, self._outcome_only = reasoning, leak, outcome_only
 

@@ -13,6 +13,7 @@ from rl_lm.data.columns import PLACEHOLDER, PROMPT_FIELDS, fold_name, get, is_bl
 from rl_lm.data.rows import OddRow, Row
 from rl_lm.data.values import read_prompt
 from rl_lm.errors import UserError, suggest
+from rl_lm.options import check_at_least
 from rl_lm.recipes.taosr_agrl import esci, wording
 from rl_lm.recipes.taosr_agrl.rules import SECTION, RuleTable, as_grade, in_words, load_table
 from rl_lm.types import Example, Messages
@@ -56,8 +57,7 @@ class GradedRows:
       raise UserError(
         f"{SECTION}.columns: the table has no {name!r}. {suggest(name, table.grades)}"
       )
-    if item_characters < 0:
-      raise UserError(f"{SECTION}.item_characters is {item_characters}, but must be 0 or more.")
+    check_at_least(0, SECTION, item_characters=item_characters)
     self._prompt_field, self._answer_field = config.data.prompt_field, config.data.answer_field
     if self._answer_field:
       self._columns.setdefault(table.overall, self._answer_field)

@@ -12,6 +12,7 @@ from absl import logging
 from rl_lm import hosts
 from rl_lm.checkpoints import files
 from rl_lm.errors import UserError
+from rl_lm.options import check_at_least
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.failures import describe_failures, mostly_failed
@@ -35,8 +36,7 @@ class Selection:
   def __post_init__(self) -> None:
     if self.samples < 0 or self.samples == 1:
       raise UserError(f"taosr_agrl.offline_samples is {self.samples}, but must be 0, or from 2 up.")
-    if self.prompts < 0:
-      raise UserError(f"taosr_agrl.offline_prompts is {self.prompts}, but must be 0 or more.")
+    check_at_least(0, "taosr_agrl", offline_prompts=self.prompts)
     if self.balance and not 1 <= self.balance < math.inf:
       raise UserError(f"taosr_agrl.balance is {self.balance}, but must be 0, or from 1 up.")
 

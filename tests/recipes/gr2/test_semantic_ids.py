@@ -118,7 +118,7 @@ def test_the_contrastive_loss_brings_items_that_are_chosen_together_under_one_co
   [
     ({"levels": 1}, "semantic_ids.levels is 1, but must be at least 2"),
     ({"ema_decay": 1}, "below 1"),
-    ({"codes": 2.5}, "must be like 256"),
+    ({"codes": 2.5}, "a value such as 256"),
     ({"level": 3}, "Did you mean 'levels'"),
     ({"levels": 2, "codes": 4}, "cannot name 24 items"),
     ({"embedder": "policy"}, "cannot be the policy"),
