@@ -19,6 +19,7 @@ from rl_lm.checkpoints import files
 from rl_lm.config import flatten
 from rl_lm.data.values import as_messages
 from rl_lm.errors import UserError
+from rl_lm.recipes.teachers import identity_keys, unload
 from rl_lm.rewards.judged import JudgeReward, Preference
 from rl_lm.rewards.judges import Failure
 from rl_lm.rewards.judges.cache import fingerprint
@@ -32,7 +33,7 @@ from rl_lm.types import Example
 
 _FOLDER = "judge_labels"
 _PART = 64
-_JUDGE_KEYS = ("judge.model", "judge.factory", "judge.dtype", "judge.rubric")
+_JUDGE_KEYS = (*identity_keys("judge"), "judge.rubric")
 _POLICY_KEYS = (
   *("seed", "model.name", "model.dtype", "model.scratch.", "model.lora.", "supervised."),
   *("data.chat", "data.system_prompt", "data.instruction", "rollout.temperature", "rollout.dtype"),
@@ -97,8 +98,8 @@ class Labeller:
           files.write_json(part.path, {"pairs": self._label(name, part)})
         records += files.read_json(part.path)["pairs"]
         bar.update(len(part.examples))
-    if "_judge" in vars(self) and hasattr(self._judge.judge, "unload"):
-      self._judge.judge.unload()  # Training needs the room.
+    if "_judge" in vars(self):
+      unload(self._judge.judge)
     pairs = [_pair(e, r) for e, r in zip(examples, records, strict=True) if "preference" in r]
     rows = (json.dumps({"prompt": pair.prompt, **pair.fields}) + "\n" for pair in pairs)
     files.write_bytes(self._folder / f"{name}.jsonl", "".join(rows).encode())

@@ -206,6 +206,10 @@ def test_a_changed_corpus_changes_what_a_resume_must_match(reward_with, corpus):
   assert inputs() != before
 
 
+class Rater:
+  def probabilities(self, prompts, verdicts): ...
+
+
 class Writer:
   def generate(self, prompts, **options):
     asked = "car service\n\nWrite a short passage that answers this query."
@@ -222,6 +226,9 @@ def test_another_model_may_write_and_its_failure_is_no_score(reward_with):
   run = types.SimpleNamespace(
     seed=0, step=0, score=lambda reward, groups, _: score_groups(reward, groups)
   )
+  rates_only = changed(config, {"writer.factory": f"{__name__}:Rater"})
+  with pytest.raises(UserError, match="`writer` needs the method `generate`"):
+    outside_writer(inner, config=rates_only)
   [episodes] = outside_writer(inner, config=config)([responses("")[0].example], run)
   assert [e.score.total for e in episodes] == pytest.approx([1, None, SECOND])
   assert "no answer" in episodes[1].score.error

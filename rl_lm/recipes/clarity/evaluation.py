@@ -10,8 +10,8 @@ from ml_collections import ConfigDict
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
 from rl_lm.recipes.clarity.rewards import Consistency, case_of
+from rl_lm.recipes.teachers import is_set, unload
 from rl_lm.rewards import RewardSpec
-from rl_lm.rewards.judges import judge_section
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seams import Collector, Handle
 from rl_lm.training.failures import describe_failures
@@ -30,7 +30,7 @@ def judge_consistency(
   if not isinstance(collect, GroupCollector):
     raise UserError("judge_consistency must come first in eval.collector.")
   options = options_of(config, SECTION)
-  own = any(value != judge_section(ask="set").get(name) for name, value in options.items())
+  own = is_set(options, ask="set")
   shared = [f for f in getattr(collect.reward, "functions", ()) if isinstance(f, Consistency)]
   if own:
     consistency = Consistency(section=SECTION, **options)
@@ -43,8 +43,8 @@ def judge_consistency(
   def collect_and_judge(examples: Sequence[Example], run: Handle) -> list[Group]:
     groups = graded(examples, run)
     judged = run.score(judge, groups, len(groups))
-    if own and hasattr(consistency.judge, "unload"):
-      consistency.judge.unload()
+    if own:
+      unload(consistency.judge)
     if report := describe_failures(judged):
       logging.warning("These count as outages, and not as inconsistent: %s", report)
     return [

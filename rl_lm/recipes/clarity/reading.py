@@ -8,6 +8,7 @@ from absl import logging
 
 from rl_lm.errors import UserError, choose
 from rl_lm.recipes.clarity.responses import passages_of
+from rl_lm.recipes.teachers import check_ready
 from rl_lm.rewards.choices import read_choice_set
 from rl_lm.rewards.judges import Failure, Judge, Prompt, Reply, make_judge, quoted
 from rl_lm.types import Messages
@@ -87,8 +88,7 @@ class Reader:
 
   def check(self) -> None:
     """Tries plain cases, since a judge that always gives one set would reward that answer."""
-    if hasattr(self.judge, "check_ready"):
-      self.judge.check_ready()
+    check_ready(self.judge)
     lines = [[f"{x}. This is {'correct' if x in s else 'wrong'}." for x in "ABC"] for s in _TRIALS]
     try:
       readings = self([Case(_TRIAL_QUESTION, tuple("ABC"), "\n".join(text)) for text in lines])

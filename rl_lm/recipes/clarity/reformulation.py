@@ -18,6 +18,7 @@ from rl_lm.options import check_at_least, check_within
 from rl_lm.recipes.clarity import rewriting
 from rl_lm.recipes.clarity.dealing import Dealer, Statement, stands_alone
 from rl_lm.recipes.clarity.rewards import ChoiceSet
+from rl_lm.recipes.teachers import IDENTITY, unload
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seeds import Stream
@@ -138,11 +139,10 @@ class Reformulation:
       return sharing.first(lambda: rewriting.rewrite(model, pairs[start:end]))
 
     options = options_of(self._job.config, rewriting.SECTION)
-    settings = [options.get(key) for key in ("model", "factory", "dtype")]
+    settings = [options.get(key) for key in IDENTITY]
     written = zip(self._in_parts("rewrites", settings, pairs, write), pairs, strict=True)
     texts = (text if text and rewriting.is_faithful(text, *pair) else "" for text, pair in written)
-    if unload := getattr(model, "unload", None):
-      unload()
+    unload(model)
     return [[s._replace(text=next(texts) or s.text) for s in hand] for hand in hands]
 
   def _fits(self, hand: Sequence[Statement], widest: int) -> bool:

@@ -8,7 +8,8 @@ from ml_collections import ConfigDict
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
 from rl_lm.recipes.clarity.reading import few_shot
-from rl_lm.rewards.judges import Failure, Judge, judge_section, make_judge, quoted
+from rl_lm.recipes.teachers import is_set, teacher_in
+from rl_lm.rewards.judges import Failure, Judge, quoted
 
 SECTION = "rewriter"
 _MAX_TOKENS = 512
@@ -28,12 +29,7 @@ _EXAMPLES = (
 
 def rewriter_of(config: ConfigDict) -> Judge | None:
   """Returns the model of the section `rewriter`, if that is set."""
-  options = options_of(config, SECTION)
-  if options.items() <= judge_section().items():
-    return None
-  if not hasattr(model := make_judge(section=SECTION, **options), "generate"):
-    raise UserError(f"The model of {SECTION}.factory needs a method `generate`.")
-  return model
+  return teacher_in(config, SECTION, "generate") if is_set(options_of(config, SECTION)) else None
 
 
 def rewrite(model: Judge, pairs: Sequence[tuple[str, str]]) -> list[str | None]:

@@ -14,7 +14,8 @@ from rl_lm.recipes.dafny.grading import Rung, grade_references
 from rl_lm.recipes.dafny.programs import Program, read_program
 from rl_lm.recipes.dafny.tokens import Unreadable
 from rl_lm.recipes.dafny.verifier import Verifier
-from rl_lm.rewards.judges import Failure, Judge, make_judge, quoted
+from rl_lm.recipes.teachers import IDENTITY, check_ready, teacher_in, unload
+from rl_lm.rewards.judges import Failure, Judge, quoted
 from rl_lm.training.progress import progress_bar
 
 SECTION = "translator"
@@ -35,12 +36,12 @@ class Translator:
   """Asks the model of the section `translator`. The verifier's cache keeps what comes of it."""
 
   def __init__(self, config: ConfigDict, verifier: Verifier, rounds: int) -> None:
-    self._options, self._verifier, self._rounds = options_of(config, SECTION), verifier, rounds
+    self._config, self._verifier, self._rounds = config, verifier, rounds
     self._longest = min(_LONGEST_REPLY, 2 * config.rollout.max_new_tokens)
 
   def __call__(self, programs: Sequence[str]) -> dict[str, str]:
     """Returns the verified Dafny for each Python program, or "" if the rounds ran out."""
-    who = [self._options.get(name) for name in ("model", "factory", "dtype")]
+    who = [options_of(self._config, SECTION).get(name) for name in IDENTITY]
     cache = self._verifier.cache
     keys = {p: self._verifier.key(who, self._rounds, self._longest, p) for p in programs}
     found = {p: kept for p, key in keys.items() if isinstance(kept := cache.get(key), str)}
@@ -53,15 +54,14 @@ class Translator:
           cache.put(keys[python], dafny)
         found |= part
         bar.update(len(part))
-    if "_judge" in vars(self) and hasattr(self._judge, "unload"):
-      self._judge.unload()
+    if "_judge" in vars(self):
+      unload(self._judge)
     return found
 
   @functools.cached_property
   def _judge(self) -> Judge:
-    judge = make_judge(**self._options, section=SECTION)
-    if check := getattr(judge, "check_ready", None):
-      check()
+    judge = teacher_in(self._config, SECTION, "generate")
+    check_ready(judge)
     return judge
 
   def _translate(self, programs: Sequence[str]) -> dict[str, str]:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from rl_lm.checkpoints import files
-from rl_lm.config import options_of
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
 from rl_lm.options import check_at_least, check_within
@@ -19,8 +18,8 @@ from rl_lm.recipes.gr2.mid_training import lessons, mid_train
 from rl_lm.recipes.gr2.semantic_ids import IdTokens, ids_of_run
 from rl_lm.recipes.gr2.teacher import Teacher
 from rl_lm.recipes.parts import read_traces
+from rl_lm.recipes.teachers import identity_keys, teacher_in
 from rl_lm.retrieval.corpus import read_corpus
-from rl_lm.rewards.judges import make_judge
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
@@ -61,7 +60,7 @@ class Gr2:
 
   warm_start_keys = (
     *("gr2.", "ranked_lists.", "semantic_ids.", "rollout.max_new_tokens"),
-    *("teacher.model", "teacher.factory", "teacher.dtype"),
+    *identity_keys("teacher"),
   )
 
   def __post_init__(self) -> None:
@@ -100,9 +99,7 @@ class Gr2:
     if job.config.supervised.target_field or not job.config.supervised.steps:
       traces.check_traces(job.demonstrations)
       return None
-    judge = make_judge(**options_of(job.config, "teacher"), section="teacher")
-    if not hasattr(judge, "generate"):
-      raise UserError("The model of teacher.factory needs the method `generate`.")
+    judge = teacher_in(job.config, "teacher", "generate")
     return Teacher(judge, self.tries, self.temperature, self.reason_tokens, self.hints)
 
   def _traces(

@@ -12,6 +12,7 @@ import numpy as np
 
 from rl_lm.recipes.gr2.catalog import without_tokens
 from rl_lm.recipes.gr2.responses import numbers_in, repaired
+from rl_lm.recipes.teachers import one_line, whole_sentences
 from rl_lm.rewards.judges import Failure, Judge, Reply
 
 FAILED, NEVER_RIGHT, NO_REASON = "failed", "never_right", "no_reason"
@@ -23,7 +24,6 @@ _STEPS = (
 )
 _RANKING = re.compile(r"(?is)(.*)\branking\W{0,3}:(.*)")
 _LABEL = re.compile(r"(\[[HC]\d+\])")
-_WHOLE_SENTENCES = re.compile(r".*[.!?](?= |$)")
 
 
 class Question(NamedTuple):
@@ -126,11 +126,9 @@ def with_citations(reason: str, ids: Mapping[str, str]) -> str:
 
 def _parted(reply: Reply) -> tuple[str, list[int]]:
   """Returns the rationale, without a sentence that was cut off, and the numbers ranked after it."""
-  text = " ".join(reply.text.encode(errors="replace").decode().split())
-  if found := _RANKING.match(text):
+  if found := _RANKING.match(one_line(reply)):
     return found[1].rstrip(" *#`"), _ranked(found[2])
-  whole = reply.truncated and _WHOLE_SENTENCES.match(text)
-  return whole[0] if whole else text, []
+  return whole_sentences(reply), []
 
 
 def _ranked(text: str) -> list[int]:

@@ -23,6 +23,7 @@ from rl_lm.recipes.gr2 import responses
 from rl_lm.recipes.gr2.lists import RankedLists
 from rl_lm.recipes.gr2.teacher import FAILED, Answer, Question, Teacher, with_citations
 from rl_lm.recipes.parts import write_rows
+from rl_lm.recipes.teachers import IDENTITY, unload
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.rollout.conversation import demonstration
 from rl_lm.rollout.prompts import PromptEncoder
@@ -51,7 +52,7 @@ def write_traces(
     for n, e in enumerate(examples)
   ]
   answers = list(_answers(job, teacher, questions, folder / "parts"))
-  getattr(teacher.judge, "unload", lambda: None)()
+  unload(teacher.judge)
   records = [
     _record(job, example, answer, _labels(lists, example, ids)) | {"targeted": question.told}
     for example, question, answer in zip(examples, questions, answers, strict=True)
@@ -110,7 +111,7 @@ def _answers(
   job: Job, teacher: Teacher, questions: Sequence[Question], folder: Path
 ) -> Iterator[Answer]:
   section = options_of(job.config, "teacher")
-  settings = [section.get(name) for name in ("model", "factory", "dtype")]
+  settings = [section.get(name) for name in IDENTITY]
   settings += [getattr(teacher, field.name) for field in dataclasses.fields(teacher)[1:]]
   with progress_bar("traces", len(questions)) as bar:
     for part, start in enumerate(range(0, len(questions), PART_SIZE)):

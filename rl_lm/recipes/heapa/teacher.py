@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rl_lm import hosts
 from rl_lm.errors import UserError
 from rl_lm.recipes.heapa.options import PROBLEM
+from rl_lm.recipes.teachers import check_methods, check_ready
 from rl_lm.rewards.judges import Failure, Judge, Reply, quoted
 from rl_lm.rewards.maths import boxes, is_whole_gold, math_correct
 from rl_lm.rollout.workers import Worker
@@ -38,10 +39,8 @@ class Teacher:
   """The first host asks the judge, and every host gets its verdicts."""
 
   def __init__(self, judge: Judge, prompt: str, max_tokens: int) -> None:
-    if not hasattr(judge, "generate"):
-      raise UserError("The teacher must solve problems, so give it a method `generate`.")
-    if check_ready := getattr(judge, "check_ready", None):
-      hosts.on_first(check_ready)
+    check_methods(judge, "teacher", "generate")
+    hosts.on_first(lambda: check_ready(judge))
     self._judge, self._prompt, self._max_tokens = judge, prompt, max_tokens
     self._worker: Worker | None = None
 

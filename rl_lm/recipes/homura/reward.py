@@ -13,7 +13,8 @@ from rl_lm.recipes.homura.meaning import Meaning, MeaningMeter
 from rl_lm.recipes.homura.responses import translation_of
 from rl_lm.recipes.homura.rows import SECTION, Line
 from rl_lm.recipes.homura.syllables import counter_named
-from rl_lm.rewards.judges import Failure, Judge, judge_section, make_judge
+from rl_lm.recipes.teachers import is_set, teacher_in
+from rl_lm.rewards.judges import Failure, Judge
 from rl_lm.rollout.embedders import Embedder
 from rl_lm.types import Example, Group, Outcome, Score
 
@@ -132,6 +133,4 @@ class HomuraReward:
 
 
 def _judge_in(config: ConfigDict, section: str) -> Judge | None:
-  options, unset = options_of(config, section), judge_section()
-  is_set = any(value != unset.get(name) for name, value in options.items())
-  return make_judge(section=section, **options) if is_set else None
+  return teacher_in(config, section) if is_set(options_of(config, section)) else None

@@ -11,9 +11,10 @@ from rl_lm.config import options_of
 from rl_lm.errors import UserError
 from rl_lm.recipes.omni_rrm.pairs import synthetic_pairs
 from rl_lm.recipes.omni_rrm.rows import RubricPair
-from rl_lm.recipes.omni_rrm.synthesis import Synthesis
+from rl_lm.recipes.omni_rrm.synthesis import TEACHERS, Synthesis
 from rl_lm.recipes.rlvr import rlvr
-from rl_lm.rewards.judges import make_judge
+from rl_lm.recipes.teachers import teacher_in, unload
+from rl_lm.rewards.judges import Judge
 from rl_lm.training.job import Job
 from rl_lm.types import Example
 
@@ -54,9 +55,10 @@ def omni_rrm(
     raise UserError(f"data.eval names a set {_SET}, as the held-out pairs are. Rename it.")
   pairs, models = RubricPair(**options_of(config, "rubric_pair")), {}
 
-  def model(role: str) -> Any:
+  def model(role: str) -> Judge:
     if role not in models:
-      models[role] = make_judge(section=role, **options_of(config, role))
+      rates = role in TEACHERS and asking == "ratings"
+      models[role] = teacher_in(config, role, "probabilities" if rates else "generate")
     return models[role]
 
   blind = [role.strip() for role in text_only.split(",") if role.strip()]
@@ -65,7 +67,7 @@ def omni_rrm(
   asked = {"train": _read(job, questions, "train"), "test": _read(job, held_out_questions, "test")}
   train, test = synthetic_pairs(job, synthesis, pairs, asked)
   for used in models.values():
-    getattr(used, "unload", lambda: None)()  # Training needs the room.
+    unload(used)
 
   train = [*job.examples, *job.fitting("the synthetic pairs", train)]
   shown = [*job.demonstrations] if config.supervised.data else train

@@ -17,13 +17,14 @@ from rl_lm.recipes.omni_rrm.record import Record
 from rl_lm.recipes.omni_rrm.rows import RESPONSES, RubricPair, question_of
 from rl_lm.recipes.omni_rrm.synthesis import TEACHERS, WRITERS, Draft, Synthesis
 from rl_lm.recipes.parts import check_unchanged, in_parts, write_rows
+from rl_lm.recipes.teachers import identity_keys
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
 from rl_lm.types import Example, Medium
 
 FOLDER = "synthetic_pairs"
-_MODEL_KEYS = tuple(f"{r}.{k}" for r in WRITERS + TEACHERS for k in ("model", "factory", "dtype"))
+_MODEL_KEYS = identity_keys(*WRITERS, *TEACHERS)
 
 
 def synthetic_pairs(

@@ -24,7 +24,8 @@ from rl_lm.recipes.openrm.search import Search
 from rl_lm.recipes.openrm.synthesis import Draft, Synthesis
 from rl_lm.recipes.parts import check_unchanged, in_parts, write_rows
 from rl_lm.recipes.rlvr import warm_start
-from rl_lm.rewards.judges import make_judge
+from rl_lm.recipes.teachers import check_ready, identity_keys, teacher_in, unload
+from rl_lm.rewards.judges import Judge
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
 from rl_lm.training.rl import train_rl
@@ -33,7 +34,7 @@ from rl_lm.types import Example
 FOLDER = "synthetic_pairs"
 _SET = "synthetic"
 _COLUMNS = ("prompt", "chosen", "rejected", "tool", "document", "kind")
-_TEACHER_KEYS = ("teacher.model", "teacher.factory", "teacher.dtype")
+_TEACHER_KEYS = identity_keys("teacher")
 _EPISODE_KEYS = ("search.", "judged_pair.", "openrm.")
 
 
@@ -173,8 +174,8 @@ def _synthetic(
         for line, row in enumerate(map(place, rows), 1)
       ]
     )
-  if teacher.cache_info().currsize and hasattr(teacher(), "unload"):
-    teacher().unload()  # Training needs the room.
+  if teacher.cache_info().currsize:
+    unload(teacher())
   return sets
 
 
@@ -200,12 +201,9 @@ def draw_passages(search: Search, split: str, count: int, seed: int) -> list[Dra
   return [draft for *_, draft in sorted(ranked)[:count]]
 
 
-def _teacher(job: Job) -> Any:
-  teacher = make_judge(section="teacher", **options_of(job.config, "teacher"))
-  if not all(hasattr(teacher, name) for name in ("generate", "probabilities")):
-    raise UserError("The model of teacher.factory needs `generate` and `probabilities`.")
-  if hasattr(teacher, "check_ready"):
-    teacher.check_ready()
+def _teacher(job: Job) -> Judge:
+  teacher = teacher_in(job.config, "teacher", "generate", "probabilities")
+  check_ready(teacher)
   return teacher
 
 

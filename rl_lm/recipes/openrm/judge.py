@@ -14,6 +14,7 @@ from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.recipes.openrm.reward import verdict_of
 from rl_lm.recipes.openrm.rows import JudgedPair
 from rl_lm.recipes.openrm.search import Search
+from rl_lm.recipes.teachers import check_ready
 from rl_lm.rewards.judges import Failure, Judge, Prompt, judge_section, make_judge
 from rl_lm.rewards.judges.local import LocalJudge
 from rl_lm.rollout.conversation import Budget, Conversation, is_chat
@@ -76,8 +77,7 @@ class SearchingJudge:
 
   def check_ready(self) -> None:
     """Raises a `UserError` if the model's server does not answer."""
-    if hasattr(self.model, "check_ready"):
-      self.model.check_ready()
+    check_ready(self.model)
 
   def verdicts(self, pairs: Sequence[tuple[Prompt, str, str]]) -> list[Verdict]:
     """Judges each question and its responses A and B."""

@@ -11,6 +11,7 @@ from rl_lm.errors import UserError
 from rl_lm.recipes.openrm.judge import SearchingJudge
 from rl_lm.recipes.parts import Record, check_unchanged, in_parts, write_rows
 from rl_lm.recipes.rlvr import rlvr
+from rl_lm.recipes.teachers import unload
 from rl_lm.rewards.judges import Failure, Prompt
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.training.job import Job
@@ -97,8 +98,7 @@ class SelectPairs:
     rows = [{"prompt": example.prompt, **pair_of(example)._asdict()} for example in job.examples]
     check_unchanged(job.workdir, folder, settings)
     records = in_parts(folder, "the judge", settings, rows, self._fates, job.workdir.has_checkpoint)
-    if hasattr(self._judge.model, "unload"):
-      self._judge.model.unload()  # Training needs the room.
+    unload(self._judge.model)
     kept = [place for place, record in enumerate(records) if record["fate"] == "kept"]
     summary = {"pairs": len(rows), "kept": 0, **collections.Counter(r["fate"] for r in records)}
     write_rows(folder / "train.jsonl", (rows[place] for place in kept))

@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_lm.errors import UserError
 from rl_lm.options import check_at_least, check_within
+from rl_lm.recipes.teachers import one_line
 from rl_lm.rewards.judges import Failure, Judge, quoted
 from rl_lm.types import Messages
 
@@ -95,7 +96,7 @@ class Synthesis:
         draft.update(dropped=FAILED, error=reply.cause)
         continue
       # As one line, so that layout cannot tell the two answers apart.
-      draft[field] = " ".join(reply.text.encode(errors="replace").decode().split())
+      draft[field] = one_line(reply)
       if reply.truncated or not draft[field]:
         draft["dropped"] = "unfinished"
 

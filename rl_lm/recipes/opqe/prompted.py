@@ -7,9 +7,9 @@ from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm import hosts
-from rl_lm.config import options_of
 from rl_lm.errors import UserError
-from rl_lm.rewards.judges import Failure, Reply, make_judge
+from rl_lm.recipes.teachers import teacher_in
+from rl_lm.rewards.judges import Failure, Reply
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seams import Collector, Handle
@@ -20,7 +20,7 @@ def outside_writer(collect: Collector, *, config: ConfigDict) -> Collector:
   """An evaluation's collector, in which the model of the section `writer` gives the responses."""
   if not (isinstance(collect, GroupCollector) and isinstance(collect.encode, PromptEncoder)):
     raise UserError("outside_writer must come first in eval.collector.")
-  writer = make_judge(section="writer", **options_of(config, "writer"))
+  writer = teacher_in(config, "writer", "generate")
   encode, sampling = collect.encode, collect.sampling
   size, reward = collect.group_size, collect.reward
 

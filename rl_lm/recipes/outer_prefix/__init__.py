@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from rl_lm.config import options_of
+from rl_lm.config import options_of as options_of
 from rl_lm.errors import UserError
 from rl_lm.options import check_within
 from rl_lm.recipes.outer_prefix.cutting import FINAL_ANSWER, STEP_END, Cutter
@@ -15,7 +15,8 @@ from rl_lm.recipes.outer_prefix.source import PrefixedSource, tosses
 from rl_lm.recipes.outer_prefix.store import PrefixStore
 from rl_lm.recipes.outer_prefix.writer import SECTION, PrefixWriter
 from rl_lm.recipes.rlvr import warm_start
-from rl_lm.rewards.judges import make_judge
+from rl_lm.recipes.teachers import teacher_in, unload
+from rl_lm.rewards.judges import make_judge as make_judge
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.sources import UniformSource
 from rl_lm.training.job import Job
@@ -49,7 +50,7 @@ def outer_prefix(
   config = job.config
   check_within(0, 1, "outer_prefix", probability=probability)
   cutter = Cutter(cut, step_end, final_answer, room, config.rollout.max_new_tokens)
-  weak = make_judge(**options_of(config, SECTION), section=SECTION)
+  weak = teacher_in(config, SECTION, "generate")
   writer = PrefixWriter(job, weak, temperature, max_tokens, cutter)
   store = PrefixStore(job.workdir.path / "prefixes", writer.settings)
 
@@ -60,8 +61,7 @@ def outer_prefix(
     _check_start_remains(job, rl.started)
     warm_start(job)
   store.fill(missing, writer)
-  if unload := getattr(weak, "unload", None):
-    unload()
+  unload(weak)
   if not rl.started:
     job.evaluate_before()
 

@@ -14,6 +14,7 @@ from rl_lm.options import check_at_least
 from rl_lm.programs import build_once
 from rl_lm.recipes.outer_prefix.cutting import Cutter, step_means
 from rl_lm.recipes.outer_prefix.store import FAILED, Row, digest
+from rl_lm.recipes.teachers import IDENTITY
 from rl_lm.rewards.judges import Failure, Judge, Reply
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
@@ -43,8 +44,6 @@ class PrefixWriter:
   def __post_init__(self) -> None:
     check_at_least(0, "outer_prefix", temperature=self.temperature)
     check_at_least(2, "outer_prefix", max_tokens=self.max_tokens)
-    if not hasattr(self.weak, "generate"):
-      raise UserError(f"The model of {SECTION}.factory needs a method `generate`.")
     if not self.job.run.tokenizer.backend.is_fast:
       raise UserError(
         "The policy's tokenizer cannot say where its tokens lie in a text, which splitting into "
@@ -58,7 +57,7 @@ class PrefixWriter:
     weak = options_of(config, SECTION)
     return {
       **{key: config[key] for key in _KEYS},
-      **{f"{SECTION}.{key}": weak.get(key, "") for key in ("model", "factory", "dtype")},
+      **{f"{SECTION}.{key}": weak.get(key, "") for key in IDENTITY},
       "model.scratch": config.model.scratch.to_dict(),
       "temperature": self.temperature,
       "max_tokens": self.max_tokens,

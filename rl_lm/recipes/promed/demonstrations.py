@@ -16,9 +16,10 @@ from rl_lm import hosts
 from rl_lm.checkpoints import files
 from rl_lm.config import flatten, options_of
 from rl_lm.errors import UserError
-from rl_lm.recipes.promed.models import check_ready, identity
+from rl_lm.recipes.promed.models import identity
 from rl_lm.recipes.promed.search import Record, Search, SearchOptions, replayed
 from rl_lm.recipes.promed.weights import WeighFacts
+from rl_lm.recipes.teachers import check_ready, identity_keys, unload
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
@@ -33,7 +34,7 @@ KEYS = (
   *("promed.", "dialogue.", "consultation.", "weigh_facts."),
   *(f"information_gain.{x}" for x in ("summary_tokens", "threshold", "encoder", "similarity")),
   *(f"rollout.max_{name}" for name in ("turns", "new_tokens", "observation_tokens")),
-  *(f"{section}.{name}" for section in _MODELS for name in ("model", "factory", "dtype")),
+  *identity_keys(*_MODELS),
 )
 
 
@@ -82,8 +83,7 @@ def _records(job: Job, examples: Sequence[Example], options: SearchOptions) -> I
         files.write_json(path, {"cases": records})
       yield from files.read_json(path)["cases"]
       bar.update(len(some))
-  if hasattr(search.teacher, "unload"):
-    search.teacher.unload()
+  unload(search.teacher)
 
 
 def _check_few_failed(records: Sequence[Record]) -> None:

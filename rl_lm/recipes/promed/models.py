@@ -6,9 +6,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from rl_lm.config import options_of
-from rl_lm.errors import UserError
 from rl_lm.judge_options import JudgeOptions
 from rl_lm.recipes.promed.scripted import SCRIPTED
+from rl_lm.recipes.teachers import check_methods
 from rl_lm.rewards.judges import make_judge
 
 _local: weakref.WeakValueDictionary[JudgeOptions, Any] = weakref.WeakValueDictionary()
@@ -24,9 +24,7 @@ def frozen_model(config: ConfigDict, section: str, *methods: str) -> Any:
     judge = SCRIPTED[section](config)
   elif (judge := _local.get(checked)) is None:  # type: ignore[assignment]
     judge = _local[checked] = make_judge(section=section, **options)
-  for method in methods:
-    if not hasattr(judge, method):
-      raise UserError(f"{section}.factory gives a judge without the method `{method}`. Add it.")
+  check_methods(judge, section, *methods)
   return judge
 
 
@@ -45,9 +43,3 @@ def identity(config: ConfigDict, section: str) -> list[str]:
   """Returns those of its options that decide what it answers."""
   given = JudgeOptions.checked(section, named_in(config, section))
   return [given.model, given.factory, given.dtype]
-
-
-def check_ready(judge: Any) -> None:
-  """Raises a `UserError` if it has a server that does not answer."""
-  if hasattr(judge, "check_ready"):
-    judge.check_ready()

@@ -10,7 +10,8 @@ from rl_lm.errors import UserError
 from rl_lm.options import check_at_least
 from rl_lm.recipes.promed.cases import Case
 from rl_lm.recipes.promed.dialogue import Dialogue
-from rl_lm.recipes.promed.models import check_ready, frozen_model
+from rl_lm.recipes.promed.models import frozen_model
+from rl_lm.recipes.teachers import check_ready
 from rl_lm.rewards.judges import Failure
 from rl_lm.rollout.conversation import is_chat
 from rl_lm.rollout.observations import between_turns

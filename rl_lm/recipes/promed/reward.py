@@ -14,8 +14,9 @@ from rl_lm.recipes.promed.cases import Case
 from rl_lm.recipes.promed.checking import JudgedCheck, SimilarityCheck
 from rl_lm.recipes.promed.dialogue import Dialogue, Turn
 from rl_lm.recipes.promed.knowledge import Check, FactTracker, Knowledge
-from rl_lm.recipes.promed.models import check_ready, frozen_model, names_a_model
+from rl_lm.recipes.promed.models import frozen_model, names_a_model
 from rl_lm.recipes.promed.weights import WEIGHTS
+from rl_lm.recipes.teachers import check_ready
 from rl_lm.types import Episode, Group, Outcome, Score
 
 

@@ -18,8 +18,9 @@ from rl_lm.checkpoints import files, sharing
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.errors import UserError
 from rl_lm.recipes.promed.cases import Case
-from rl_lm.recipes.promed.models import check_ready, frozen_model, identity
+from rl_lm.recipes.promed.models import frozen_model, identity
 from rl_lm.recipes.promed.shapley import exact_shapley, sampled_shapley, softmax_weights
+from rl_lm.recipes.teachers import check_ready
 from rl_lm.rewards.judges import Failure
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.rollout.seams import Collector, Handle

@@ -14,8 +14,8 @@ from rl_lm.errors import UserError
 from rl_lm.recipes.rrr.judge import OPTIONS, StoryJudge
 from rl_lm.recipes.rrr.reward import FLOOR, MEASURES, StoryReward, copying, judge_in
 from rl_lm.recipes.rrr.sentences import words_of
+from rl_lm.recipes.teachers import is_set, unload
 from rl_lm.rewards import RewardSpec
-from rl_lm.rewards.judges import judge_section
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seams import Collector, Handle
 from rl_lm.types import Example, Group, Outcome, Reward
@@ -37,8 +37,8 @@ def judge_stories(
   """
   if not isinstance(collect, GroupCollector):
     raise UserError("judge_stories must come first in eval.collector.")
-  options, unset = options_of(config, SECTION), judge_section(**OPTIONS)
-  own = any(value != unset.get(name) for name, value in options.items())
+  options = options_of(config, SECTION)
+  own = is_set(options, **OPTIONS)
   judge = StoryJudge(section=SECTION, **options) if own else judge_in(collect.reward)
   settings = options_of(config, "story_reward")
   settings.update(measures=",".join(MEASURES), judge=judge)
@@ -52,8 +52,8 @@ def judge_stories(
     if not own and run.step and hosts.is_first():
       logging.log_first_n(logging.WARNING, _SAME_JUDGE, 1)
     groups: list[Group] = [list(group) for group in graded(examples, run)]
-    if own and hasattr(stories.judge.model, "unload"):
-      stories.judge.model.unload()
+    if own:
+      unload(stories.judge.model)
     return groups
 
   return collect_and_judge

@@ -12,6 +12,7 @@ from rl_lm.options import check_at_least
 from rl_lm.recipes.rrr.judge import Finding, Story, StoryJudge
 from rl_lm.recipes.rrr.sentences import ending_of, sentences_of, words_of
 from rl_lm.recipes.rrr.wording import CRITERIA
+from rl_lm.recipes.teachers import check_ready
 from rl_lm.rewards.judges import Judge
 from rl_lm.types import Episode, Example, Group, Outcome, Reward, Score
 
@@ -72,8 +73,8 @@ class StoryReward:
 
   def check_ready(self) -> None:
     """Raises a `UserError` if the judge's server does not answer."""
-    if not self._ready and hasattr(self.judge.model, "check_ready"):
-      self.judge.model.check_ready()
+    if not self._ready:
+      check_ready(self.judge.model)
     self._ready = True
 
   def __call__(self, episodes: Group) -> list[Score]:

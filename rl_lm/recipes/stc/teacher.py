@@ -2,15 +2,14 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_lm import hosts
-from rl_lm.errors import UserError
 from rl_lm.recipes.stc.markup import SEPARATOR
+from rl_lm.recipes.teachers import whole_sentences
 from rl_lm.rewards.judges import Failure, Judge, Reply, quoted
 from rl_lm.types import Messages
 
@@ -18,7 +17,6 @@ SECTION = "teacher"
 STEP, FINAL_ANSWER = "the step", "the final answer"
 
 _SOLVE = "Work step by step, with a blank line between steps, and end with the final answer."
-_WHOLE_SENTENCES = re.compile(r".*[.!?](?= |$)")
 
 
 class Question(NamedTuple):
@@ -59,10 +57,6 @@ class Teacher:
   temperature: float
   justification_tokens: int
 
-  def __post_init__(self) -> None:
-    if not all(hasattr(self.judge, name) for name in ("generate", "probabilities")):
-      raise UserError(f"The model of {SECTION}.factory needs `generate` and `probabilities`.")
-
   def solve(
     self, problems: Sequence[str], seeds: Sequence[tuple[int, ...]], limit: int
   ) -> list[Reply | Failure]:
@@ -77,7 +71,7 @@ class Teacher:
   def _critique(self, questions: Sequence[Question]) -> list[tuple[str, int] | Failure]:
     """The verdict is a second question, so that no teacher has to keep to a form."""
     replies = self._generate([(q.chat(), q.seed) for q in questions], self.justification_tokens)
-    reasons = [reply if isinstance(reply, Failure) else _justification(reply) for reply in replies]
+    reasons = [reply if isinstance(reply, Failure) else whole_sentences(reply) for reply in replies]
     chats = [
       [
         *question.chat(),
@@ -112,13 +106,6 @@ class Teacher:
     """Draws at the temperature, as if the teacher had written the word."""
     yes, no = (math.log(chance) if chance > 0 else -math.inf for chance in chances)
     return int(yes - no >= self.temperature * np.random.default_rng((*seed, 1)).logistic())
-
-
-def _justification(reply: Reply) -> str:
-  """Returns one line, without the unfinished sentence of a reply that was cut off."""
-  text = " ".join(reply.text.encode(errors="replace").decode().split())
-  whole = reply.truncated and _WHOLE_SENTENCES.match(text)
-  return whole[0] if whole else text
 
 
 def _shared_out(items: Sequence[Any], answer: Callable[[Any], Sequence[Any]]) -> list[Any]:

@@ -23,6 +23,7 @@ from rl_lm.recipes.parts import read_traces, write_rows
 from rl_lm.recipes.stc.f1 import count_verdicts, f1_figures
 from rl_lm.recipes.stc.markup import Markup
 from rl_lm.recipes.stc.writer import FAILED, Record, TraceWriter
+from rl_lm.recipes.teachers import identity_keys
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
@@ -32,7 +33,7 @@ from rl_lm.types import Example
 PART_SIZE = 32
 _ROWS_THAT_SHOW_CRITIQUES = 100
 # The workdir's guards let these change during the supervised stage, which they shape here.
-_OWN_KEYS = ("stc.", "markup.", "teacher.model", "teacher.factory", "teacher.dtype")
+_OWN_KEYS = ("stc.", "markup.", *identity_keys("teacher"))
 _CORE_KEYS = (
   *("seed", "model.name", "model.dtype", "model.scratch.", "supervised.target_field"),
   *("data.chat", "data.system_prompt", "data.instruction", "data.answer_field", "eval.correct_at"),
@@ -56,7 +57,7 @@ def critiqued_traces(
     order = np.random.default_rng((job.run.seed, Stream.CRITIQUES)).permutation(len(given))
     drawn = [given[place] for place in order[:problems].tolist()]
     _save(folder, list(_records(folder / "parts", drawn, writer, job.config)))
-    writer.unload()
+    writer.make_room()
   return read_traces(folder / "traces.jsonl", "the warm start")
 
 

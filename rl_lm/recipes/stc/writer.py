@@ -12,7 +12,8 @@ from rl_lm.model.tokenizer import as_plain_text
 from rl_lm.recipes.stc.markup import SEPARATOR, Markup, split_steps
 from rl_lm.recipes.stc.sums import SumChecker
 from rl_lm.recipes.stc.teacher import SECTION, Question, Teacher
-from rl_lm.rewards.judges import Failure, make_judge
+from rl_lm.recipes.teachers import check_ready, teacher_in, unload
+from rl_lm.rewards.judges import Failure
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seeds import Stream
 from rl_lm.sampling import SamplingParams
@@ -40,18 +41,17 @@ class TraceWriter:
 
   @functools.cached_property
   def teacher(self) -> Teacher:
-    options = options_of(self.job.config, SECTION)
-    is_exact = options.get("model") == "sum_checker"
-    judge: Any = SumChecker() if is_exact else make_judge(**options, section=SECTION)
-    if check := getattr(judge, "check_ready", None):
-      hosts.on_each(check)
+    config, methods = self.job.config, ("generate", "probabilities")
+    is_exact = options_of(config, SECTION).get("model") == "sum_checker"
+    judge: Any = SumChecker() if is_exact else teacher_in(config, SECTION, *methods)
+    hosts.on_each(lambda: check_ready(judge))
     return Teacher(judge, self.temperature, self.justification_tokens)
 
-  def unload(self) -> None:
+  def make_room(self) -> None:
     """Frees the memory of a local teacher, and of the policy, which training loads anew."""
     self.job.run.params.pop("policy", None)
-    if "teacher" in vars(self) and hasattr(self.teacher.judge, "unload"):
-      self.teacher.judge.unload()
+    if "teacher" in vars(self):
+      unload(self.teacher.judge)
 
   def __call__(self, examples: Sequence[Example], part: int) -> list[Record]:
     """Returns a record for every solution to these problems. `part` keeps the seeds apart."""

@@ -87,7 +87,7 @@ def test_curation_translates_repairs_and_keeps_what_verifies(config, tmp_path, m
     return [Reply(f"```dafny\n{ABS if is_mended else wrong}\n```") for is_mended in mended]
 
   judge = types.SimpleNamespace(generate=generate_replies)
-  monkeypatch.setattr(translation, "make_judge", lambda **_: judge)
+  monkeypatch.setattr(translation, "teacher_in", lambda *_: judge)
   chains = generate("dafny_chains", "test", 1, levels=[3])
   rows = [
     *({"python": "def abs(x): ..."}, {"python": "def hopeless(): ..."}, {"ground_truth": wrong}),
