@@ -19,6 +19,7 @@ from rl_lm.checkpoints import files
 from rl_lm.config import flatten
 from rl_lm.data.values import as_messages
 from rl_lm.errors import UserError
+from rl_lm.recipes.parts import shared_out, write_rows
 from rl_lm.recipes.teachers import identity_keys, unload
 from rl_lm.rewards.judged import JudgeReward, Preference
 from rl_lm.rewards.judges import Failure
@@ -95,14 +96,14 @@ class Labeller:
     with progress_bar(f"labelling {name}", len(examples)) as bar:
       for part in self._parts(name, examples):
         if self._is_due(part):
+          hosts.check_stop()
           files.write_json(part.path, {"pairs": self._label(name, part)})
         records += files.read_json(part.path)["pairs"]
         bar.update(len(part.examples))
     if "_judge" in vars(self):
       unload(self._judge.judge)
     pairs = [_pair(e, r) for e, r in zip(examples, records, strict=True) if "preference" in r]
-    rows = (json.dumps({"prompt": pair.prompt, **pair.fields}) + "\n" for pair in pairs)
-    files.write_bytes(self._folder / f"{name}.jsonl", "".join(rows).encode())
+    write_rows(self._folder / f"{name}.jsonl", ({"prompt": p.prompt, **p.fields} for p in pairs))
     files.write_json(self._folder / f"{name}_summary.json", summary := _summary(records))
     if summary["failed"] and hosts.is_first():
       logging.warning("%s They are left out.", _failures(examples, records))
@@ -135,16 +136,11 @@ class Labeller:
     responses = [record["responses"] for record in records]
     unequal = [place for place, (first, second) in enumerate(responses) if first != second]
     due = [place for place in unequal if "preference" not in records[place]]
-
-    def own_share() -> dict[int, Preference | Failure]:
-      places = due[hosts.index() :: hosts.count()]
-      pairs = [(part.examples[i].prompt, responses[i][0], responses[i][1]) for i in places]
-      return dict(zip(places, self._judge.compare(pairs), strict=True))
-
-    for share in hosts.on_each(own_share):
-      for place, found in share.items():
-        answer = {"error": found.cause} if isinstance(found, Failure) else {"preference": found}
-        records[place] = {"responses": responses[place], **answer}
+    asked = [(part.examples[i].prompt, responses[i][0], responses[i][1]) for i in due]
+    compared = shared_out(asked, lambda own: self._judge.compare(own))
+    for place, found in zip(due, compared, strict=True):
+      answer = {"error": found.cause} if isinstance(found, Failure) else {"preference": found}
+      records[place] = {"responses": responses[place], **answer}
     failed = sum("error" in record for record in records)
     if failed > len(unequal) / 2 and self._job.config.reward.patience:
       raise UserError(

@@ -1,20 +1,17 @@
 """RLAIF: RLHF in which a judge model labels the pairs. See docs/rlaif.md."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
 from rl_lm.options import check_at_least
 from rl_lm.recipes.judge_labels import Labeller
+from rl_lm.recipes.parts import draw
 from rl_lm.recipes.rlhf import rlhf_from
 from rl_lm.rewards.judged import JudgeReward
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
-from rl_lm.types import Example
 
 
 def rlaif(
@@ -44,8 +41,8 @@ def rlaif(
   if columns and not len(set(columns)) == len(columns) == 2:
     raise UserError(f"rlaif.responses is {responses!r}. Name two columns, as response1,response2.")
   tested = [e for examples, _ in job.test.sets.values() for e in examples] if job.test else []
-  train = draw(job.examples, pairs, job.config.seed, again=not columns)
-  held_out = draw(tested, held_out_pairs, job.config.seed, again=False)
+  train = draw(job.examples, pairs, job.config.seed, Stream.JUDGED_PAIRS, again=not columns)
+  held_out = draw(tested, held_out_pairs, job.config.seed, Stream.JUDGED_PAIRS)
   labeller = Labeller(job, functools.partial(_judge, job), columns)
   train, held_out = labeller.fitting(train), labeller.fitting(held_out)
   labeller.check_ready({"train": train, "held_out": held_out})
@@ -64,11 +61,3 @@ def _judge(job: Job) -> JudgeReward:
   terms = getattr(job.method.reward, "functions", ())
   shared = next((term for term in terms if isinstance(term, JudgeReward)), None)
   return shared or JudgeReward(**options_of(job.config, "judge"))
-
-
-def draw(examples: Sequence[Example], count: int, seed: int, again: bool) -> list[Example]:
-  """Picks prompts to label. A larger count keeps the draws of a smaller one, and their labels."""
-  order = np.random.default_rng((seed, Stream.JUDGED_PAIRS)).permutation(len(examples))
-  return [
-    examples[place] for place in (np.resize(order, count) if again else order[:count]).tolist()
-  ]

@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import re
+import signal
 import types
 
 import numpy as np
 import pytest
 
 import rl_lm
+from rl_lm import signals
 from rl_lm.config import changed
 from rl_lm.data import read_examples
 from rl_lm.data.splits import split_of
@@ -238,6 +240,16 @@ def test_failures_are_asked_again_until_a_checkpoint_depends_on_them(tmp_path):
   assert records("x", final=True)[3] == {"error": "down"}
   assert records("x") == records("y") == [{"item": item} for item in range(100)]
   assert asked == [64, 36, 1, 36, 64, 36]
+
+
+def test_hosts_that_stop_by_agreement_do_so_between_parts(tmp_path, monkeypatch):
+  def work(items):
+    monkeypatch.setattr(signals, "pending", lambda: signal.SIGINT)
+    return [{"item": item} for item in items]
+
+  with signals.handled(), signals.by_agreement(), pytest.raises(KeyboardInterrupt):
+    in_parts(tmp_path, "the teacher", "x", [*range(100)], work, False)
+  assert len(list(tmp_path.glob("parts/*"))) == 1
 
 
 @pytest.fixture

@@ -381,7 +381,7 @@ def test_writing_goes_on_after_an_outage_and_never_takes_another_teachers_work(c
   Tutor.asked.clear()
   assert written(config, examples) == whole and len(Tutor.asked) == calls / 4
   assert written(config, examples, fixed=True) == whole and len(Tutor.asked) == calls / 4
-  with pytest.raises(UserError, match=r"stc\.attempts was 2 and is now 3"):
+  with pytest.raises(UserError, match=r"stc\.attempts changed"):
     written(changed(config, {"stc.attempts": 3}), examples, fixed=True)
 
 

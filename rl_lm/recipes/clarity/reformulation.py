@@ -18,6 +18,7 @@ from rl_lm.options import check_at_least, check_within
 from rl_lm.recipes.clarity import rewriting
 from rl_lm.recipes.clarity.dealing import Dealer, Statement, stands_alone
 from rl_lm.recipes.clarity.rewards import ChoiceSet
+from rl_lm.recipes.parts import parts_of, read_or_make, write_rows
 from rl_lm.recipes.teachers import IDENTITY, unload
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.rollout.collector import GroupCollector
@@ -25,7 +26,6 @@ from rl_lm.rollout.seeds import Stream
 from rl_lm.sampling import SamplingParams
 from rl_lm.training.evaluator import Validation
 from rl_lm.training.job import Job
-from rl_lm.training.progress import progress_bar
 from rl_lm.types import Example, Outcome
 
 PART_SIZE = 256
@@ -71,8 +71,7 @@ class Reformulation:
     widest = max(map(len, new), default=0)
     dealt = {p: hand for p, hand in zip(easy, new, strict=True) if self._fits(hand, widest)}
     rows = zip(dealt, dealer.deal(list(dealt.values()), random), strict=True)
-    lines = "".join(json.dumps({"place": place, **row}) + "\n" for place, row in rows)
-    files.write_bytes(self._folder / "questions.jsonl", lines.encode())
+    write_rows(self._folder / "questions.jsonl", ({"place": place, **row} for place, row in rows))
     counts = {
       "questions": len(examples),
       "reformulated": len(dealt),
@@ -158,16 +157,15 @@ class Reformulation:
     self, name: str, settings: Any, inputs: Sequence[Any], work: Callable[[int, int], list[Any]]
   ) -> list[Any]:
     """Saves each part under a name that sums up its inputs, so that a stopped build goes on."""
+
+    def make(start: int, count: int) -> dict[str, Any]:
+      return {name: work(start, start + count)}
+
     results = []
-    with progress_bar(name, len(inputs)) as bar:
-      for start in range(0, len(inputs), PART_SIZE):
-        hosts.check_stop()
-        part = inputs[start : start + PART_SIZE]
-        path = self._folder / name / f"{start}-{fingerprint([settings, part])[:16]}.json"
-        if not files.exists(path):
-          files.write_json(path, {name: work(start, start + len(part))})
-        results += files.read_json(path)[name]
-        bar.update(len(part))
+    for number, part in parts_of(name, inputs, PART_SIZE):
+      start = number * PART_SIZE
+      path = self._folder / name / f"{start}-{fingerprint([settings, part])[:16]}.json"
+      results += read_or_make(path, make, start, len(part))[name]
     return results
 
 

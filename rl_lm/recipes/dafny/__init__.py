@@ -4,13 +4,13 @@ arXiv 2507.16331. docs/dafny.md says what is from the paper and what is ours.
 """
 
 import dataclasses
-import json
 from typing import Any
 
 import numpy as np
 
-from rl_lm.checkpoints import files
+from rl_lm.checkpoints import files as files
 from rl_lm.errors import UserError
+from rl_lm.recipes.parts import write_rows
 from rl_lm.recipes.rlvr import rlvr
 from rl_lm.training.job import Job
 
@@ -28,8 +28,7 @@ def dafny(job: Job, *, supervised_share: float = 0.4) -> dict[str, Any]:
   config, examples = job.config, job.examples
   if not config.data.train.startswith("task:") and not job.workdir.has_checkpoint:
     rows = ({"example": e.id, "program": e.fields.get("program")} for e in examples)
-    lines = "".join(json.dumps(row) + "\n" for row in rows)
-    files.write_bytes(job.workdir.path / "curated.jsonl", lines.encode())
+    write_rows(job.workdir.path / "curated.jsonl", rows)
   if config.supervised.steps and not config.supervised.data and supervised_share < 1:
     if len(examples) < 2:
       raise UserError("One program cannot be shared out. Set dafny.supervised_share=1.")

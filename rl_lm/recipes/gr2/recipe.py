@@ -5,8 +5,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from rl_lm.checkpoints import files
 from rl_lm.data.store import Examples
 from rl_lm.errors import UserError
@@ -17,7 +15,7 @@ from rl_lm.recipes.gr2.lists import RankedLists
 from rl_lm.recipes.gr2.mid_training import lessons, mid_train
 from rl_lm.recipes.gr2.semantic_ids import IdTokens, ids_of_run
 from rl_lm.recipes.gr2.teacher import Teacher
-from rl_lm.recipes.parts import read_traces
+from rl_lm.recipes.parts import draw, read_traces
 from rl_lm.recipes.teachers import identity_keys, teacher_in
 from rl_lm.retrieval.corpus import read_corpus
 from rl_lm.rewards.judges.cache import fingerprint
@@ -116,8 +114,7 @@ class Gr2:
       return [lists.with_ids(example, ids) for example in job.demonstrations]
     if teacher:
       pool = job.demonstrations if supervised.data else examples
-      order = np.random.default_rng((job.run.seed, Stream.TRACES)).permutation(len(pool))
-      drawn = [lists.with_ids(pool[place], ids) for place in order[: self.traces].tolist()]
+      drawn = [lists.with_ids(e, ids) for e in draw(pool, self.traces, job.run.seed, Stream.TRACES)]
       traces.write_traces(job, teacher, lists, ids, drawn, self.targeted_share)
     return read_traces(job.workdir.path / traces.FOLDER / "traces.jsonl", "training")
 

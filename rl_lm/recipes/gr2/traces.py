@@ -6,7 +6,6 @@ goes on where it was, and one with another teacher never takes the old ones for 
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,14 +21,13 @@ from rl_lm.objectives.segments import tally, weighted_total
 from rl_lm.recipes.gr2 import responses
 from rl_lm.recipes.gr2.lists import RankedLists
 from rl_lm.recipes.gr2.teacher import FAILED, Answer, Question, Teacher, with_citations
-from rl_lm.recipes.parts import write_rows
+from rl_lm.recipes.parts import parts_of, read_or_make, write_rows
 from rl_lm.recipes.teachers import IDENTITY, unload
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.rollout.conversation import demonstration
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
-from rl_lm.training.progress import progress_bar
 from rl_lm.types import Batch, Episode, Example, Objective, Tally, TokenStats
 
 FOLDER, PART_SIZE = "traces", 32
@@ -113,22 +111,20 @@ def _answers(
   section = options_of(job.config, "teacher")
   settings = [section.get(name) for name in IDENTITY]
   settings += [getattr(teacher, field.name) for field in dataclasses.fields(teacher)[1:]]
-  with progress_bar("traces", len(questions)) as bar:
-    for part, start in enumerate(range(0, len(questions), PART_SIZE)):
-      some = questions[start : start + PART_SIZE]
-      path = folder / f"{part}-{fingerprint([settings, some])[:16]}.json"
-      if not files.exists(path):
-        hosts.check_stop()
-        answers = hosts.on_first(functools.partial(teacher, some))
-        # Most fail in an outage. The part is then not saved, so the next run asks for it again.
-        if 2 * len(causes := [a.cause for a in answers if a.dropped == FAILED]) > len(some):
-          raise UserError(
-            f"The teacher failed on {len(causes)} of {len(some)} lists: {causes[0]}\nMend that, "
-            "and the same command goes on."
-          )
-        files.write_json(path, {"answers": answers})
-      yield from (Answer(*answer) for answer in files.read_json(path)["answers"])
-      bar.update(len(some))
+  for number, some in parts_of("traces", questions, PART_SIZE):
+    path = folder / f"{number}-{fingerprint([settings, some])[:16]}.json"
+    yield from (Answer(*answer) for answer in read_or_make(path, _asked, teacher, some)["answers"])
+
+
+def _asked(teacher: Teacher, questions: Sequence[Question]) -> dict[str, Any]:
+  """Most fail in an outage. Their part is then not saved, so the next run asks for it again."""
+  answers = hosts.on_first(lambda: teacher(questions))
+  if 2 * len(causes := [a.cause for a in answers if a.dropped == FAILED]) > len(questions):
+    raise UserError(
+      f"The teacher failed on {len(causes)} of {len(questions)} lists: {causes[0]}\nMend that, "
+      "and the same command goes on."
+    )
+  return {"answers": answers}
 
 
 def _record(job: Job, example: Example, answer: Answer, ids: Mapping[str, str]) -> dict[str, Any]:

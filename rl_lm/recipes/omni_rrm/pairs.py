@@ -44,13 +44,14 @@ def synthetic_pairs(
   if seen := [m.name for q in asked["test"] for m in q.media if m.digest in trained]:
     logging.warning("%d held-out media, such as %s, are also trained on.", len(seen), seen[0])
   inputs = {"the questions": fingerprint(items)[:12], "omni_rrm's options": settings[1]}
-  check_unchanged(job.workdir, folder, keys | inputs | options_of(config, "rubric_pair"))
+  final = job.workdir.has_checkpoint
+  check_unchanged(folder / "inputs.json", keys | inputs | options_of(config, "rubric_pair"), final)
 
   def work(questions: Sequence[Example], some: Sequence[dict[str, Any]]) -> list[Draft]:
     return synthesis([questions[item["seed"][-1]] for item in some], [i["seed"] for i in some])
 
   for split, questions in asked.items():
-    ask, final = functools.partial(work, questions), job.workdir.has_checkpoint
+    ask = functools.partial(work, questions)
     drafts = in_parts(folder, "a model", settings, items[split], ask, final) if questions else []
     kept = [(q, d) for q, d in zip(questions, drafts, strict=True) if "dropped" not in d]
     rows = [pairs.labelled(_row(question, draft)) for question, draft in kept]

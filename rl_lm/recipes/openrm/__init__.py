@@ -145,7 +145,8 @@ def _synthetic(
   """Returns the pairs of each split, and writes them. Saved parts need no teacher."""
   config, folder = job.config, job.workdir.path / FOLDER
   keys = {key: x for key, x in flatten(config) if key.startswith(_TEACHER_KEYS + _EPISODE_KEYS)}
-  check_unchanged(job.workdir, folder, keys | {"the corpora's contents": search.digest})
+  final = job.workdir.has_checkpoint
+  check_unchanged(folder / "inputs.json", keys | {"the corpora's contents": search.digest}, final)
   settings = [dataclasses.asdict(synthesis), [keys.get(key) for key in _TEACHER_KEYS]]
   teacher = functools.cache(functools.partial(_teacher, job))
   place, sets = JudgedPair(**options_of(config, "judged_pair")).placed, []
@@ -155,7 +156,7 @@ def _synthetic(
 
   for split, count in counts.items():
     given = draw_passages(search, split, count, config.seed)
-    drafts = in_parts(folder, "the teacher", settings, given, write, job.workdir.has_checkpoint)
+    drafts = in_parts(folder, "the teacher", settings, given, write, final)
     rows = [_row(draft, search) for draft in drafts if "dropped" not in draft]
     if count:
       write_rows(folder / f"{split}.jsonl", rows)

@@ -96,8 +96,9 @@ class SelectPairs:
   def __call__(self, job: Job) -> dict[str, Any]:
     folder, settings = job.workdir.path / FOLDER, self._judge.settings
     rows = [{"prompt": example.prompt, **pair_of(example)._asdict()} for example in job.examples]
-    check_unchanged(job.workdir, folder, settings)
-    records = in_parts(folder, "the judge", settings, rows, self._fates, job.workdir.has_checkpoint)
+    final = job.workdir.has_checkpoint
+    check_unchanged(folder / "inputs.json", settings, final)
+    records = in_parts(folder, "the judge", settings, rows, self._fates, final)
     unload(self._judge.model)
     kept = [place for place, record in enumerate(records) if record["fate"] == "kept"]
     summary = {"pairs": len(rows), "kept": 0, **collections.Counter(r["fate"] for r in records)}

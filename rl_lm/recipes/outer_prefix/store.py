@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from rl_lm import hosts
 from rl_lm.checkpoints import files, sharing
 from rl_lm.errors import UserError
-from rl_lm.training.progress import progress_bar
+from rl_lm.recipes.parts import parts_of, write_rows
 from rl_lm.types import Example
 
 # Has `prefix`, and `dropped`, which says why that is not used, or is None. The rest is for people.
@@ -53,11 +53,8 @@ class PrefixStore:
   ) -> None:
     """Adds their rows, a file at a time, and then says how many of all are kept."""
     if examples:
-      with progress_bar("prefixes", len(examples)) as bar:
-        for start in range(0, len(examples), PART_SIZE):
-          hosts.check_stop()
-          self._add(part := examples[start : start + PART_SIZE], write(part))
-          bar.update(len(part))
+      for _, part in parts_of("prefixes", examples, PART_SIZE):
+        self._add(part, write(part))
     if self._rows:
       self._report()
 
@@ -67,8 +64,7 @@ class PrefixStore:
       for example, row in zip(examples, rows, strict=True)
     ]
     self._check_few_failed([row for row in rows if row["key"] not in self._rows])
-    lines = "".join(json.dumps(row) + "\n" for row in rows)
-    files.write_bytes(files.unused(self._folder, "part-{}.jsonl"), lines.encode())
+    write_rows(files.unused(self._folder, "part-{}.jsonl"), rows)
     self._rows |= {row["key"]: (row["prefix"], row["dropped"]) for row in rows}
 
   def _check_few_failed(self, new: Sequence[Row]) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from rl_lm import hosts
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
 from rl_lm.objectives import supervised_objective
@@ -14,6 +13,7 @@ from rl_lm.options import check_at_least
 from rl_lm.programs import build_once
 from rl_lm.recipes.outer_prefix.cutting import Cutter, step_means
 from rl_lm.recipes.outer_prefix.store import FAILED, Row, digest
+from rl_lm.recipes.parts import shared_out
 from rl_lm.recipes.teachers import IDENTITY
 from rl_lm.rewards.judges import Failure, Judge, Reply
 from rl_lm.rollout.seeds import Stream
@@ -67,7 +67,7 @@ class PrefixWriter:
   def __call__(self, examples: Sequence[Example]) -> list[Row]:
     rows: list[Row] = []
     waiting: list[tuple[Row, Episode, list[int]]] = []
-    for example, reply in zip(examples, self._solve(examples), strict=True):
+    for example, reply in zip(examples, shared_out(examples, self._solve), strict=True):
       if isinstance(reply, Failure):
         rows.append({"prefix": "", "dropped": FAILED, "cause": reply.cause})
         continue
@@ -81,26 +81,21 @@ class PrefixWriter:
       row |= self._cut(episode, ends, step_means(values, ends))
     return rows
 
-  def _solve(self, examples: Sequence[Example]) -> list[Reply | Failure]:
-    """The hosts share them out."""
-    count, own = hosts.count(), examples[hosts.index() :: hosts.count()]
-    shares = hosts.on_each(
-      lambda: self.weak.generate(
-        [self.job.encode.worded(example.prompt) for example in own],
-        max_new_tokens=min(self.max_tokens, self.cutter.limit),
-        temperature=self.temperature,
-        seeds=[self._seed(example, _SOLUTION) for example in own],
-        stop=tuple(self.job.config.rollout.stop_strings),
-      )
+  def _solve(self, examples: Sequence[Example]) -> Sequence[Reply | Failure]:
+    return self.weak.generate(
+      [self.job.encode.worded(example.prompt) for example in examples],
+      max_new_tokens=min(self.max_tokens, self.cutter.limit),
+      temperature=self.temperature,
+      seeds=[self._seed(example, _SOLUTION) for example in examples],
+      stop=tuple(self.job.config.rollout.stop_strings),
     )
-    return [shares[place % count][place // count] for place in range(len(examples))]
 
   def _in_steps(self, example: Example, solution: str) -> tuple[Episode, list[int]]:
     """The policy may need more tokens for it than the weak model did, or than its context holds."""
     run, context = self.job.run, self.job.encode(example)
     tokens, ends = self.cutter.split(solution, run.tokenizer)
-    ids = np.array(tokens[: run.decoder.arch.context_length - len(context)], np.int32)
-    episode = Episode(example, context, ids, np.ones(len(ids), bool), np.zeros_like(ids))
+    ids = tokens[: run.decoder.arch.context_length - len(context)]
+    episode = Episode.given(example, context, ids)
     return episode, [*(end for end in ends if end < len(ids)), len(ids)]
 
   def _cut(self, episode: Episode, ends: Sequence[int], entropies: Sequence[float]) -> Row:

@@ -5,17 +5,16 @@ goes on where it was, and one with other settings never takes the old ones for i
 """
 
 import dataclasses
-import json
 import statistics
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 from absl import logging
 
 from rl_lm import hosts
 from rl_lm.checkpoints import files
 from rl_lm.config import flatten, options_of
 from rl_lm.errors import UserError
+from rl_lm.recipes.parts import draw, parts_of, read_or_make, shared_out, write_rows
 from rl_lm.recipes.promed.models import identity
 from rl_lm.recipes.promed.search import Record, Search, SearchOptions, replayed
 from rl_lm.recipes.promed.weights import WeighFacts
@@ -23,7 +22,6 @@ from rl_lm.recipes.teachers import check_ready, identity_keys, unload
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
-from rl_lm.training.progress import progress_bar
 from rl_lm.types import Episode, Example
 
 _PART_SIZE = 32
@@ -40,10 +38,7 @@ KEYS = (
 
 def with_searched_dialogues(job: Job, options: SearchOptions) -> Job:
   """Returns the job whose demonstrations are each case's best dialogue with the right answer."""
-  order = np.random.default_rng((job.run.seed, Stream.DIALOGUES)).permutation(
-    len(job.demonstrations)
-  )
-  drawn = [job.demonstrations[place] for place in order[: options.cases].tolist()]
+  drawn = draw(job.demonstrations, options.cases, job.run.seed, Stream.DIALOGUES)
   records = list(_records(job, drawn, options))
 
   def demonstrate(example: Example) -> Episode:
@@ -65,24 +60,18 @@ def _records(job: Job, examples: Sequence[Example], options: SearchOptions) -> I
   own = {k: x for k, x in flatten(config) if k.startswith(KEYS) and k != "promed.cases"}
   settings = [own, config.seed, [identity(config, section) for section in _MODELS]]
 
-  def search_part(start: int, some: Sequence[Example]) -> list[Record]:
-    weighed, places = facts.weighed(some), range(hosts.index(), len(some), hosts.count())
-    shares = hosts.on_each(
-      lambda: search([weighed[i] for i in places], [start + i for i in places])
+  def search_part(start: int, some: Sequence[Example]) -> Record:
+    weighed = facts.weighed(some)
+    records = shared_out(
+      range(len(some)), lambda own: search([weighed[i] for i in own], [start + i for i in own])
     )
-    return [shares[i % len(shares)][i // len(shares)] for i in range(len(some))]
+    _check_few_failed(records)
+    return {"cases": records}
 
-  with progress_bar("search", len(examples)) as bar:
-    for start in range(0, len(examples), _PART_SIZE):
-      some = examples[start : start + _PART_SIZE]
-      name = fingerprint([settings, repr(some), job.encode.worded(some[0].prompt)])[:16]
-      path = job.workdir.path / "search" / "parts" / f"{start // _PART_SIZE}-{name}.json"
-      if not files.exists(path):
-        hosts.check_stop()
-        _check_few_failed(records := search_part(start, some))
-        files.write_json(path, {"cases": records})
-      yield from files.read_json(path)["cases"]
-      bar.update(len(some))
+  for number, some in parts_of("search", examples, _PART_SIZE):
+    name = fingerprint([settings, repr(some), job.encode.worded(some[0].prompt)])[:16]
+    path = job.workdir.path / "search" / "parts" / f"{number}-{name}.json"
+    yield from read_or_make(path, search_part, number * _PART_SIZE, some)["cases"]
   unload(search.teacher)
 
 
@@ -113,8 +102,7 @@ def _report(job: Job, records: Sequence[Record], kept: Sequence[Example]) -> Non
   gain = statistics.fmean(example.fields["gain"] for example in kept)
   counts |= {"cases": len(records), "kept": len(kept)}
   files.write_json(folder / "summary.json", counts | {"questions": questions, "gain": gain})
-  lines = (json.dumps({"prompt": example.prompt, **example.fields}) + "\n" for example in kept)
-  files.write_bytes(folder / "dialogues.jsonl", "".join(lines).encode())
+  write_rows(folder / "dialogues.jsonl", ({"prompt": e.prompt, **e.fields} for e in kept))
   if hosts.is_first():
     print(
       f"{text}, and {counts['failures']} paths failed. The kept dialogues have {questions:.1f} "

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 import numbers
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from rl_lm import hosts
 from rl_lm.checkpoints import files, sharing
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.errors import UserError
+from rl_lm.recipes.parts import shared_out
 from rl_lm.recipes.promed.cases import Case
 from rl_lm.recipes.promed.models import frozen_model, identity
 from rl_lm.recipes.promed.shapley import exact_shapley, sampled_shapley, softmax_weights
@@ -94,9 +94,8 @@ class WeighFacts:
 
   def _valued(self, cases: Sequence[tuple[str, Example]]) -> dict[str, list[float]]:
     """Has each host value one of them, and saves them."""
-    own = cases[hosts.index() : hosts.index() + 1]
-    shares = hosts.on_each(lambda: [self._record(example, key) for key, example in own])
-    records = dict(zip(dict(cases), itertools.chain(*shares), strict=True))
+    found = shared_out(cases, lambda own: [self._record(example, key) for key, example in own])
+    records = dict(zip(dict(cases), found, strict=True))
     for key, record in records.items() if self.workdir else ():
       files.write_json(self._path(key), record)
     return {key: record[_GIVEN] for key, record in records.items()}

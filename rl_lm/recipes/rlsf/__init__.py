@@ -8,7 +8,7 @@ from typing import Any
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
 from rl_lm.options import check_at_least
-from rl_lm.recipes.rlaif import draw
+from rl_lm.recipes.parts import draw
 from rl_lm.recipes.rlhf import rlhf_from
 from rl_lm.recipes.rlsf.collectors import ScaledReward
 from rl_lm.recipes.rlsf.decoding import CotDecoding
@@ -50,7 +50,7 @@ def rlsf(
   check_at_least(2, "rlsf", branches=branches)
   if not 0 <= min_gap < 1:
     raise UserError(f"rlsf.min_gap is {min_gap}, but must be at least 0 and below 1.")
-  drawn = draw(job.examples, prompts, job.config.seed, again=False)
+  drawn = draw(job.examples, prompts, job.config.seed, Stream.JUDGED_PAIRS)
   feedback = SelfFeedback(job, drawn, _decoding(job, branches), min_gap, only_extremes)
   ranked = functools.cache(feedback.ranked)
   layers = [*job.method.stateful, job.method.collector]

@@ -9,17 +9,17 @@ import itertools
 import json
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from rl_lm.checkpoints import export, files
 from rl_lm.errors import UserError
+from rl_lm.recipes.parts import parts_of, write_rows
 from rl_lm.recipes.rlsf.decoding import CotDecoding, Trace
 from rl_lm.recipes.rlvr import warm_start
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.rewards.reward_model import STAGE
 from rl_lm.rollout.pairs import SAMPLED_IDS
 from rl_lm.training.job import Job
-from rl_lm.training.progress import progress_bar
 from rl_lm.types import Example, PyTree
 
 # A prompt with its (winner, loser) pairs.
@@ -81,7 +81,7 @@ class SelfFeedback:
       "pairs": sum(len(pairs) for _, pairs in ranked),
       "weights": weights,
     }
-    files.write_bytes(folder / "traces.jsonl", "".join(itertools.starmap(_line, found)).encode())
+    write_rows(folder / "traces.jsonl", itertools.starmap(_row, found))
     files.write_json(folder / "summary.json", summary)
     if not ranked:
       raise UserError(
@@ -103,16 +103,13 @@ class SelfFeedback:
     options = {name: value for name, value in vars(decoding).items() if name != "collect"}
     precision = job.config.rollout.dtype or job.config.model.dtype
     settings = [weights, precision, options, dataclasses.asdict(decoding.collect.sampling)]
-    with progress_bar("decoding traces", len(self.prompts)) as bar:
-      for number, start in enumerate(range(0, len(self.prompts), _PART)):
-        some = self.prompts[start : start + _PART]
-        digest = fingerprint([settings, [job.encode(example) for example in some]])[:16]
-        path = job.workdir.path / _FOLDER / "parts" / f"{number}-{digest}.json"
-        if not files.exists(path):
-          self._frozen_policy()
-          files.write_bytes(path, json.dumps({"traces": decoding.traces(some, job.run)}).encode())
-        yield from ([Trace(*saved) for saved in own] for own in files.read_json(path)["traces"])
-        bar.update(len(some))
+    for number, some in parts_of("decoding traces", self.prompts, _PART):
+      digest = fingerprint([settings, [job.encode(example) for example in some]])[:16]
+      path = job.workdir.path / _FOLDER / "parts" / f"{number}-{digest}.json"
+      if not files.exists(path):
+        self._frozen_policy()
+        files.write_bytes(path, json.dumps({"traces": decoding.traces(some, job.run)}).encode())
+      yield from ([Trace(*saved) for saved in own] for own in files.read_json(path)["traces"])
 
   def _pairs(self, traces: Sequence[Trace]) -> list[tuple[Trace, Trace]]:
     """Two branches may spell one text, of which only the first counts."""
@@ -133,6 +130,6 @@ def _example(prompt: Example, winner: Trace, loser: Trace) -> Example:
   )
 
 
-def _line(example: Example, traces: Sequence[Trace]) -> str:
+def _row(example: Example, traces: Sequence[Trace]) -> dict[str, Any]:
   shown = [{"text": t.text, "answer": t.answer, "confidence": t.confidence} for t in traces]
-  return json.dumps({"prompt": example.prompt, "traces": shown}) + "\n"
+  return {"prompt": example.prompt, "traces": shown}

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from rl_lm import hosts
+from rl_lm.recipes.parts import shared_out
 from rl_lm.recipes.stc.markup import SEPARATOR
 from rl_lm.recipes.teachers import whole_sentences
 from rl_lm.rewards.judges import Failure, Judge, Reply, quoted
@@ -62,11 +62,11 @@ class Teacher:
   ) -> list[Reply | Failure]:
     """Returns a solution of at most `limit` tokens to each problem."""
     chats = [[{"role": "user", "content": f"{problem}\n\n{_SOLVE}"}] for problem in problems]
-    return _shared_out(list(zip(chats, seeds, strict=True)), lambda own: self._generate(own, limit))
+    return shared_out(list(zip(chats, seeds, strict=True)), lambda own: self._generate(own, limit))
 
   def critique(self, questions: Sequence[Question]) -> list[tuple[str, int] | Failure]:
     """Returns each step's justification and verdict."""
-    return _shared_out(questions, self._critique)
+    return shared_out(questions, self._critique)
 
   def _critique(self, questions: Sequence[Question]) -> list[tuple[str, int] | Failure]:
     """The verdict is a second question, so that no teacher has to keep to a form."""
@@ -106,9 +106,3 @@ class Teacher:
     """Draws at the temperature, as if the teacher had written the word."""
     yes, no = (math.log(chance) if chance > 0 else -math.inf for chance in chances)
     return int(yes - no >= self.temperature * np.random.default_rng((*seed, 1)).logistic())
-
-
-def _shared_out(items: Sequence[Any], answer: Callable[[Any], Sequence[Any]]) -> list[Any]:
-  count, own = hosts.count(), items[hosts.index() :: hosts.count()]
-  shares = hosts.on_each(lambda: answer(own) if own else [])
-  return [shares[place % count][place // count] for place in range(len(items))]

@@ -19,7 +19,14 @@ from rl_lm import hosts
 from rl_lm.checkpoints import files
 from rl_lm.config import flatten
 from rl_lm.errors import UserError
-from rl_lm.recipes.parts import read_traces, write_rows
+from rl_lm.recipes.parts import (
+  check_unchanged,
+  draw,
+  parts_of,
+  read_or_make,
+  read_traces,
+  write_rows,
+)
 from rl_lm.recipes.stc.f1 import count_verdicts, f1_figures
 from rl_lm.recipes.stc.markup import Markup
 from rl_lm.recipes.stc.writer import FAILED, Record, TraceWriter
@@ -27,7 +34,6 @@ from rl_lm.recipes.teachers import identity_keys
 from rl_lm.rewards.judges.cache import fingerprint
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
-from rl_lm.training.progress import progress_bar
 from rl_lm.types import Example
 
 PART_SIZE = 32
@@ -48,14 +54,13 @@ def critiqued_traces(
 ) -> Sequence[Example]:
   """Returns examples whose answers are traces. They are `fixed` once training has begun."""
   folder, markup, given = job.workdir.path / "critiques", Markup.of(job.config), job.demonstrations
-  _keep_settings(folder / "settings.json", _settings(job.config, _OWN_KEYS), fixed)
+  check_unchanged(folder / "settings.json", _settings(job.config, _OWN_KEYS), fixed)
   first = itertools.islice(given, _ROWS_THAT_SHOW_CRITIQUES)
   if any(step.verdict is not None for e in first for step in markup.steps(e.answer or "")):
     _check_traces(given, markup)
     return given
   if not fixed:
-    order = np.random.default_rng((job.run.seed, Stream.CRITIQUES)).permutation(len(given))
-    drawn = [given[place] for place in order[:problems].tolist()]
+    drawn = draw(given, problems, job.run.seed, Stream.CRITIQUES)
     _save(folder, list(_records(folder / "parts", drawn, writer, job.config)))
     writer.make_room()
   return read_traces(folder / "traces.jsonl", "the warm start")
@@ -80,20 +85,6 @@ def _settings(config: ConfigDict, keys: tuple[str, ...]) -> dict[str, Any]:
   return {key: value for key, value in flatten(config) if key.startswith(keys)}
 
 
-def _keep_settings(path: Path, settings: dict[str, Any], fixed: bool) -> None:
-  if not (fixed and files.exists(path)):
-    files.write_json(path, settings)
-  elif changes := [
-    f"{key} was {old!r} and is now {settings.get(key)!r}"
-    for key, old in files.read_json(path).items()
-    if old != settings.get(key)
-  ]:
-    raise UserError(
-      f"The warm start has begun on other traces: {'; '.join(changes)}. Resume it as it was "
-      "started, or choose a new workdir."
-    )
-
-
 def _check_traces(traces: Sequence[Example], markup: Markup) -> None:
   for example in traces:
     for number, step in enumerate(markup.steps(example.answer or ""), 1):
@@ -109,26 +100,21 @@ def _records(
 ) -> Iterator[Record]:
   settings = _settings(config, _OWN_KEYS + _CORE_KEYS)
   settings = {key: value for key, value in settings.items() if key not in _NOT_OF_A_PART}
-  with progress_bar("critiques", len(examples)) as bar:
-    for part, start in enumerate(range(0, len(examples), PART_SIZE)):
-      some = examples[start : start + PART_SIZE]
-      path = folder / f"{part}-{fingerprint([settings, repr(some)])[:16]}.json"
-      if not files.exists(path):
-        hosts.check_stop()
-        _check_few_failed(records := writer(some, part))
-        files.write_json(path, {"solutions": records})
-      yield from files.read_json(path)["solutions"]
-      bar.update(len(some))
+  for number, some in parts_of("critiques", examples, PART_SIZE):
+    path = folder / f"{number}-{fingerprint([settings, repr(some)])[:16]}.json"
+    yield from read_or_make(path, _written, writer, some, number)["solutions"]
 
 
-def _check_few_failed(records: Sequence[Record]) -> None:
+def _written(writer: TraceWriter, examples: Sequence[Example], part: int) -> Record:
   """Most fail in an outage. Their part is then not saved, so the next run asks for it again."""
+  records = writer(examples, part)
   failed = [record for record in records if record["dropped"] == FAILED]
   if len(failed) > sum("trace" in record for record in records):
     raise UserError(
       f"The teacher or the reward failed on {len(failed)} solutions, first on "
       f"{failed[0]['example']}: {failed[0]['cause']}\nMend that, and the same command goes on."
     )
+  return {"solutions": records}
 
 
 def _save(folder: Path, records: Sequence[Record]) -> None:

@@ -13,11 +13,11 @@ from rl_lm import hosts
 from rl_lm.checkpoints import files
 from rl_lm.errors import UserError
 from rl_lm.options import check_at_least
+from rl_lm.recipes.parts import parts_of, read_or_make
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.failures import describe_failures, mostly_failed
 from rl_lm.training.job import Job
-from rl_lm.training.progress import progress_bar
 from rl_lm.types import Example, Group
 
 PART_SIZE = 256
@@ -86,19 +86,19 @@ class Selection:
     )
     # All but the warm start may still change, and then the saved parts do not apply.
     settings = job.config.to_dict() | {"taosr_agrl": self.samples}
+
+    def sample(number: int, part: Sequence[Example]) -> dict[str, list[str]]:
+      if mostly_failed(groups := collect(part, job.run.at_step(number))):
+        raise UserError(f"In the offline filter, {describe_failures(groups)}")
+      found = [_kind(group, job.config.eval.correct_at) for group in groups]
+      return {"ids": [example.id for example in part], "kinds": found}
+
     kinds: list[str] = []
-    with progress_bar("selection", len(tried)) as bar:
-      for number, start in enumerate(range(0, len(tried), PART_SIZE)):
-        hosts.check_stop()
-        part = [examples[place] for place in tried[start : start + PART_SIZE]]
-        key = hashlib.sha256(ascii((settings, part)).encode()).hexdigest()[:16]
-        if not files.exists(path := job.workdir.path / _FOLDER / f"part-{number}-{key}.json"):
-          if mostly_failed(groups := collect(part, job.run.at_step(number))):
-            raise UserError(f"In the offline filter, {describe_failures(groups)}")
-          found = [_kind(group, job.config.eval.correct_at) for group in groups]
-          files.write_json(path, {"ids": [example.id for example in part], "kinds": found})
-        kinds += files.read_json(path)["kinds"]
-        bar.update(len(part))
+    for number, places in parts_of("selection", tried, PART_SIZE):
+      part = [examples[place] for place in places]
+      key = hashlib.sha256(ascii((settings, part)).encode()).hexdigest()[:16]
+      path = job.workdir.path / _FOLDER / f"part-{number}-{key}.json"
+      kinds += read_or_make(path, sample, number, part)["kinds"]
     return kinds
 
 
