@@ -18,6 +18,7 @@ from rl_lm.rewards.reward_model import STAGE, RewardModel
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.fitting import long_pairs
 from rl_lm.rollout.pairs import check_pairs, compare_pairs
+from rl_lm.rollout.seams import declares
 from rl_lm.sampling import SamplingParams
 from rl_lm.training.evaluator import Evaluator
 from rl_lm.training.job import Job
@@ -37,6 +38,7 @@ def train_reward_model(job: Job) -> dict[str, Any]:
   return rlvr(job)
 
 
+@declares(reads_pairs=True)
 def rlhf(
   job: Job, *, reward_steps: int = 100, pairs_per_step: int = 32, reward_learning_rate: float = 1e-5
 ) -> dict[str, Any]:
@@ -49,9 +51,6 @@ def rlhf(
     pairs_per_step=pairs_per_step,
     reward_learning_rate=reward_learning_rate,
   )
-
-
-vars(rlhf).update(reads_pairs=True)
 
 
 def rlhf_from(

@@ -3,11 +3,13 @@
 from typing import Any
 
 from rl_lm.recipes.hesitation import with_abstentions
+from rl_lm.rollout.seams import declares
 from rl_lm.training.job import Job
 from rl_lm.training.rl import train_rl
 from rl_lm.training.supervised import train_supervised
 
 
+@declares(keeps_media=True)
 def rlvr(job: Job) -> dict[str, Any]:
   """Trains, with an evaluation on each side of the RL stage."""
   rl = job.stage("rl", job.config.rl.steps)
@@ -16,9 +18,6 @@ def rlvr(job: Job) -> dict[str, Any]:
     job.evaluate_before()
   train_rl(job.run, rl, job.method, job.config)
   return job.finish()
-
-
-vars(rlvr).update(keeps_media=True)
 
 
 def warm_start(job: Job) -> None:

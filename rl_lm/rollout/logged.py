@@ -18,7 +18,7 @@ from rl_lm.objectives.supervised import supervised_objective
 from rl_lm.programs import build_once
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.prompts import PromptEncoder
-from rl_lm.rollout.seams import Collector, Handle
+from rl_lm.rollout.seams import Collector, Handle, declares
 from rl_lm.types import Episode, Example, Group, Score
 
 _RESPONSE_FIELDS = ("response", "completion")
@@ -182,6 +182,7 @@ class _Replay:
     return get(example.fields, self._reward_name, _ABSENT) is not _ABSENT
 
 
+@declares(grades_itself=True)
 def logged(
   collect: Collector,
   *,
@@ -211,9 +212,6 @@ def logged(
   if config:
     _check_method(config, logprobs)
   return _Replay(collect, collect.encode, response_field, reward_field, logprobs)
-
-
-vars(logged).update(grades_itself=True)
 
 
 def _check_method(config: ConfigDict, logprobs: bool) -> None:

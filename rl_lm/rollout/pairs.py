@@ -17,7 +17,7 @@ from rl_lm.programs import build_once
 from rl_lm.rewards.reward_model import scored_texts
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.prompts import PromptEncoder
-from rl_lm.rollout.seams import Collector, Handle
+from rl_lm.rollout.seams import Collector, Handle, declares
 from rl_lm.types import Episode, Example, Group, Outcome, Score
 
 # A recipe that sampled a pair puts the chosen and the rejected token ids in this field.
@@ -27,6 +27,7 @@ _CHECKED_AT_START = 1000
 _OUTCOME_BY_SIGN = {1: Outcome.CORRECT, 0: Outcome.ABSTAIN, -1: Outcome.WRONG}
 
 
+@declares(reads_pairs=True)
 def pairs(collect: GroupCollector, *, config: ConfigDict) -> Collector:
   """Makes each example a group of its chosen and its rejected response, scored p and 1 - p."""
   encode, name = _encoder("rollout.collector", collect), config.advantage.name
@@ -47,6 +48,7 @@ def pairs(collect: GroupCollector, *, config: ConfigDict) -> Collector:
   return replay
 
 
+@declares(reads_pairs=True, only_evaluates=True)
 def compare_pairs(
   collect: GroupCollector, *, config: ConfigDict, workdir: Workdir | None = None
 ) -> Collector:
@@ -68,10 +70,6 @@ def compare_pairs(
     return [[_pick(group, *own)] for group, own in zip(groups, scores.tolist(), strict=True)]
 
   return compare
-
-
-vars(pairs).update(reads_pairs=True)
-vars(compare_pairs).update(reads_pairs=True, only_evaluates=True)
 
 
 def check_pairs(examples: Sequence[Example]) -> None:

@@ -4,13 +4,25 @@
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.sampling import Completion, Request, SamplingParams
 from rl_lm.types import Episode, Example, Group, Messages, Objective, PyTree, Reward
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def declares(**attributes: Any) -> Callable[[F], F]:
+  """Gives a seam that is a function the attributes that a class would have in its body."""
+
+  def decorate(function: F) -> F:
+    vars(function).update(attributes)
+    return function
+
+  return decorate
 
 
 class Handle(Protocol):

@@ -256,11 +256,8 @@ def test_hosts_that_stop_by_agreement_do_so_between_parts(tmp_path, monkeypatch)
 def untrained(monkeypatch):
   """Runs a recipe without its stages. Returns what they would have been given."""
   seen = {}
-  monkeypatch.setattr(openrm, "warm_start", lambda job: seen.update(job=job))
-  monkeypatch.setattr(openrm, "train_rl", lambda run, stage, method, _: seen.update(method=method))
-  monkeypatch.setattr(selection, "rlvr", lambda job: seen.update(job=job) or {})
-  monkeypatch.setattr("rl_lm.training.job.Job.evaluate_before", lambda job: None)
-  monkeypatch.setattr("rl_lm.training.job.Job.finish", lambda job: {})
+  for recipe in (openrm, selection):
+    monkeypatch.setattr(recipe, "rlvr", lambda job: seen.update(job=job) or {})
   monkeypatch.setattr("rl_lm.commands.train.write_report", lambda path: None)
   return seen
 
@@ -279,7 +276,7 @@ def test_own_pairs_join_the_synthetic_ones_and_a_resume_keeps_them(
   assert {split_of(row["document"]) for row in test} == {"test"}
   assert len(job.examples) == 1 + len(train) > 50 and [*job.test.sets] == ["test", "synthetic"]
   assert ["<tool_call>" in e.answer for e in job.demonstrations[-2:]] == [True, False]
-  assert len({e.id for e in untrained["method"].source.examples(99, job.run)}) == len(job.examples)
+  assert len({e.id for e in job.method.source.examples(99, job.run)}) == len(job.examples)
   again = read_examples(
     run / "synthetic_pairs/train.jsonl", row_function=JudgedPair("{question} A{a} B{b}")
   )

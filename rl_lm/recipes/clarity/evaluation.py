@@ -13,13 +13,14 @@ from rl_lm.recipes.clarity.rewards import Consistency, case_of
 from rl_lm.recipes.teachers import is_set, unload
 from rl_lm.rewards import RewardSpec
 from rl_lm.rollout.collector import GroupCollector
-from rl_lm.rollout.seams import Collector, Handle
+from rl_lm.rollout.seams import Collector, Handle, declares
 from rl_lm.training.failures import describe_failures
 from rl_lm.types import Episode, Example, Group, Outcome, Reward, Score
 
 SECTION = "eval_judge"
 
 
+@declares(only_evaluates=True)
 def judge_consistency(
   collect: Collector, *, config: ConfigDict, reward_named: Callable[[RewardSpec], Reward]
 ) -> Collector:
@@ -53,9 +54,6 @@ def judge_consistency(
     ]
 
   return collect_and_judge
-
-
-vars(judge_consistency).update(only_evaluates=True)
 
 
 def _with_findings(episode: Episode, found: Score) -> Episode:

@@ -12,9 +12,11 @@ from rl_lm.checkpoints import files as files
 from rl_lm.errors import UserError
 from rl_lm.recipes.parts import write_rows
 from rl_lm.recipes.rlvr import rlvr
+from rl_lm.rollout.seams import declares
 from rl_lm.training.job import Job
 
 
+@declares(warm_start_keys=("dafny.",))
 def dafny(job: Job, *, supervised_share: float = 0.4) -> dict[str, Any]:
   """Saves the curated programs, shows the policy some of them, and trains by RL on the others.
 
@@ -39,6 +41,3 @@ def dafny(job: Job, *, supervised_share: float = 0.4) -> dict[str, Any]:
     shown = [example for example in job.demonstrations if example.id not in kept_back]
     job = dataclasses.replace(job, examples=rest, demonstrations=shown, method=job.method_on(rest))
   return rlvr(job)
-
-
-vars(dafny).update(warm_start_keys=("dafny.",))

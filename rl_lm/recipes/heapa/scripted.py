@@ -15,6 +15,7 @@ from rl_lm.recipes.heapa.options import PROBLEM, VARIANT_OPENING, VARIANT_PROMPT
 from rl_lm.recipes.heapa.variants import problem_of, without_wording
 from rl_lm.recipes.rlvr import rlvr
 from rl_lm.rewards.judges import Judge, Prompt, Reply, make_judge
+from rl_lm.rollout.seams import declares
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
 from rl_lm.types import Example
@@ -23,6 +24,7 @@ SCRIPTED_SUMS = "scripted_sums"
 _DIGIT = re.compile("[0-9]")
 
 
+@declares(warm_start_keys=("teach_variants.", "heapa.variant_prompt", "heapa.variant_opening"))
 def teach_variants(job: Job, *, lessons: float = 0.0) -> dict[str, Any]:
   """Trains as `rlvr` does, with a warm start that also shows the policy how to write variants.
 
@@ -54,13 +56,6 @@ def teach_variants(job: Job, *, lessons: float = 0.0) -> dict[str, Any]:
   shown = [dataclasses.replace(e, prompt=job.encode.worded(e.prompt)) for e in job.demonstrations]
   shown += [lesson(numbered[place]) for place in order]
   return rlvr(dataclasses.replace(job, encode=without_wording(job.encode), demonstrations=shown))
-
-
-vars(teach_variants)["warm_start_keys"] = (
-  "teach_variants.",
-  "heapa.variant_prompt",
-  "heapa.variant_opening",
-)
 
 
 def nudged(problem: str, random: np.random.Generator) -> str:

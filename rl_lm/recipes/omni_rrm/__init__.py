@@ -15,12 +15,14 @@ from rl_lm.recipes.omni_rrm.synthesis import TEACHERS, Synthesis
 from rl_lm.recipes.rlvr import rlvr
 from rl_lm.recipes.teachers import teacher_in, unload
 from rl_lm.rewards.judges import Judge
+from rl_lm.rollout.seams import declares
 from rl_lm.training.job import Job
 from rl_lm.types import Example
 
 _SET = "synthetic"
 
 
+@declares(makes_examples=True, keeps_media=True)
 def omni_rrm(
   job: Job,
   *,
@@ -82,9 +84,6 @@ def omni_rrm(
   tester = job.test_with({_SET: test[: config.eval.max_examples or None]} if test else {})
   job = dataclasses.replace(job, examples=hard, demonstrations=shown, test=tester)
   return rlvr(dataclasses.replace(job, method=job.method_on(hard)))
-
-
-vars(omni_rrm).update(makes_examples=True, keeps_media=True)
 
 
 def _read(job: Job, source: str, split: str) -> Sequence[Example]:

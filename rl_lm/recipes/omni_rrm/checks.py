@@ -11,13 +11,14 @@ from ml_collections import ConfigDict
 from rl_lm.config import options_of
 from rl_lm.recipes.omni_rrm.record import Record
 from rl_lm.recipes.omni_rrm.rows import RubricPair
-from rl_lm.rollout.seams import Collector, Handle
+from rl_lm.rollout.seams import Collector, Handle, declares
 from rl_lm.rollout.seeds import Stream
 from rl_lm.types import Example, Group, Outcome
 
 _CONTROL = "correct with other media"
 
 
+@declares(only_evaluates=True)
 def judge_checks(collect: Collector, *, config: ConfigDict, shuffled: bool = True) -> Collector:
   """Gives each pair a group with both orders of its responses, so that a slot earns nothing.
 
@@ -41,9 +42,6 @@ def judge_checks(collect: Collector, *, config: ConfigDict, shuffled: bool = Tru
     return in_both_orders(noted, run)
 
   return checked
-
-
-vars(judge_checks).update(only_evaluates=True)
 
 
 def judge_figures(groups: Sequence[Group], run: Handle) -> dict[str, float | None]:

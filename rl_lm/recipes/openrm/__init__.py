@@ -23,12 +23,13 @@ from rl_lm.recipes.openrm.rows import JudgedPair, query_for, scripted, tool_of
 from rl_lm.recipes.openrm.search import Search
 from rl_lm.recipes.openrm.synthesis import Draft, Synthesis
 from rl_lm.recipes.parts import check_unchanged, in_parts, write_rows
-from rl_lm.recipes.rlvr import warm_start
+from rl_lm.recipes.rlvr import rlvr
 from rl_lm.recipes.teachers import check_ready, identity_keys, teacher_in, unload
 from rl_lm.rewards.judges import Judge
+from rl_lm.rollout.seams import declares
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
-from rl_lm.training.rl import train_rl
+from rl_lm.training.rl import train_rl as train_rl
 from rl_lm.types import Example
 
 FOLDER = "synthetic_pairs"
@@ -38,6 +39,7 @@ _TEACHER_KEYS = identity_keys("teacher")
 _EPISODE_KEYS = ("search.", "judged_pair.", "openrm.")
 
 
+@declares(makes_examples=True)
 def openrm(
   job: Job,
   *,
@@ -95,15 +97,7 @@ def openrm(
   examples, shown = [*job.examples, *train], _demonstrations(job, search, train, searching)
   tester = job.test_with({_SET: test[: config.eval.max_examples or None]} if test else {})
   job = dataclasses.replace(job, examples=examples, demonstrations=shown, test=tester)
-  rl = job.stage("rl", config.rl.steps)
-  if not rl.started:
-    warm_start(job)
-    job.evaluate_before()
-  train_rl(job.run, rl, job.method_on(examples), config)
-  return job.finish()
-
-
-vars(openrm).update(makes_examples=True)
+  return rlvr(dataclasses.replace(job, method=job.method_on(examples)))
 
 
 def _check_tools(job: Job, search: Search) -> None:

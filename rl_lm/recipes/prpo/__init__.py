@@ -17,7 +17,7 @@ from rl_lm.errors import UserError
 from rl_lm.objectives.advantages import grpo
 from rl_lm.options import check_at_least, check_within
 from rl_lm.recipes.prpo.orders import FEWEST_COLUMNS, Order, draw_orders
-from rl_lm.rollout.seams import Collector, Handle
+from rl_lm.rollout.seams import Collector, Handle, declares
 from rl_lm.rollout.seeds import Stream
 from rl_lm.rollout.wrappers import is_flat
 from rl_lm.types import Episode, Example, Group
@@ -96,6 +96,7 @@ class ColumnOrders:
     return [_pooled(row) for row in _by_row(self._collect, examples, orders, run)]
 
 
+@declares(only_evaluates=True)  # --mode=sample answers once, in the file's order.
 def unseen_orders(
   collect: Collector, *, count: int = _ORDERS, config: ConfigDict | None = None
 ) -> Collector:
@@ -120,9 +121,6 @@ def unseen_orders(
     return groups
 
   return collect_unseen
-
-
-vars(unseen_orders).update(only_evaluates=True)  # --mode=sample answers once, in the file's order.
 
 
 def _width(example: Example) -> int:

@@ -15,7 +15,7 @@ from rl_lm.recipes.rlsf.preferences import Ranked
 from rl_lm.rewards.reward_model import STAGE, RewardModel
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.pairs import pairs
-from rl_lm.rollout.seams import Collector, Handle
+from rl_lm.rollout.seams import Collector, Handle, declares
 from rl_lm.types import Episode, Group, Score
 
 
@@ -68,6 +68,7 @@ class ScaledReward:
     return Score(scaled(raw.total, **self._range), {"raw": raw.total})
 
 
+@declares(grades_itself=True)
 def self_reward(collect: GroupCollector, *, config: ConfigDict, workdir: Workdir) -> Collector:
   """Samples as usual, and scores with the reward model that the recipe fits to its pairs."""
   _check_recipe("self_reward", config)
@@ -78,6 +79,7 @@ def self_reward(collect: GroupCollector, *, config: ConfigDict, workdir: Workdir
   return dataclasses.replace(collect, reward=ScaledReward(config, workdir))
 
 
+@declares(grades_itself=True)
 def self_pairs(collect: GroupCollector, *, config: ConfigDict) -> Collector:
   """Replays the pairs that the recipe makes, so `data.train` need have none."""
   _check_recipe("self_pairs", config)
@@ -85,10 +87,6 @@ def self_pairs(collect: GroupCollector, *, config: ConfigDict) -> Collector:
   del vars(replay)["check_examples"]
   vars(replay).update(replays_own_pairs=True)
   return replay
-
-
-vars(self_reward).update(grades_itself=True)
-vars(self_pairs).update(grades_itself=True)
 
 
 def _check_recipe(name: str, config: ConfigDict) -> None:

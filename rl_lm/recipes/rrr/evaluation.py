@@ -17,7 +17,7 @@ from rl_lm.recipes.rrr.sentences import words_of
 from rl_lm.recipes.teachers import is_set, unload
 from rl_lm.rewards import RewardSpec
 from rl_lm.rollout.collector import GroupCollector
-from rl_lm.rollout.seams import Collector, Handle
+from rl_lm.rollout.seams import Collector, Handle, declares
 from rl_lm.types import Example, Group, Outcome, Reward
 
 SECTION = "eval_judge"
@@ -28,6 +28,7 @@ _SAME_JUDGE = (
 _SCORES = [name for measure in MEASURES.values() for name in measure.scores]
 
 
+@declares(only_evaluates=True)
 def judge_stories(
   collect: Collector, *, config: ConfigDict, reward_named: Callable[[RewardSpec], Reward]
 ) -> Collector:
@@ -57,9 +58,6 @@ def judge_stories(
     return groups
 
   return collect_and_judge
-
-
-vars(judge_stories).update(only_evaluates=True)
 
 
 def story_figures(groups: Sequence[Group], run: Handle) -> dict[str, float | None]:

@@ -18,6 +18,7 @@ from rl_lm.recipes.taosr_agrl.rules import RuleTable, table_of
 from rl_lm.recipes.taosr_agrl.selection import Selection, selected
 from rl_lm.recipes.taosr_agrl.wording import hint
 from rl_lm.rollout.fitting import fitting
+from rl_lm.rollout.seams import declares
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
 from rl_lm.training.rl import train_rl
@@ -26,6 +27,7 @@ from rl_lm.types import Example
 _JOINING_TOKENS = 8  # The blank line before a hint, and tokens that split otherwise beside it.
 
 
+@declares(warm_start_keys=("taosr_agrl.hinted_share",))
 def taosr_agrl(
   job: Job,
   *,
@@ -62,9 +64,6 @@ def taosr_agrl(
   method = job.method_on(Examples(examples[place] for place in selected(job)))
   train_rl(job.run, rl, method, config)
   return job.finish()
-
-
-vars(taosr_agrl).update(warm_start_keys=("taosr_agrl.hinted_share",))
 
 
 def with_some_hints(
