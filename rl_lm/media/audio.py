@@ -3,7 +3,8 @@
 import numpy as np
 
 from rl_lm.media import files
-from rl_lm.media.frozen import SCRATCH, Frozen, reading_config
+from rl_lm.media.frozen import Frozen, reading_config
+from rl_lm.model.hub import SCRATCH
 from rl_lm.model.towers import AudioTower, Stack
 from rl_lm.types import Medium
 

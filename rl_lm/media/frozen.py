@@ -18,13 +18,11 @@ from absl import logging
 from rl_lm.caches import cache_folder, put_in_place
 from rl_lm.errors import UserError
 from rl_lm.judge_options import NO_CACHE
-from rl_lm.model.hub import fetch, read_json
+from rl_lm.model.hub import SCRATCH, fetch, read_json
 from rl_lm.model.tensor_files import read_headers
 from rl_lm.model.towers import find_weights
 from rl_lm.programs import shared
 from rl_lm.types import PyTree
-
-SCRATCH = "scratch"
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ import numpy as np
 
 from rl_lm.errors import UserError
 from rl_lm.media import files
-from rl_lm.media.frozen import SCRATCH, Frozen, reading_config
+from rl_lm.media.frozen import Frozen, reading_config
+from rl_lm.model.hub import SCRATCH
 from rl_lm.model.senses import VISION_FAMILY, Senses, image_settings
 from rl_lm.model.towers import Stack, VisionTower
 from rl_lm.types import Medium

@@ -7,6 +7,9 @@ from typing import Any
 
 from rl_lm.errors import UserError
 
+# In place of a model's name: a small one with random weights, and no files.
+SCRATCH = "scratch"
+
 
 def fetch(name: str | Path, patterns: Sequence[str], key: str = "model.name") -> Path:
   """Returns the folder `name`, or one with the matching files of that model on the hub.

@@ -15,6 +15,7 @@ from rl_lm.checkpoints import files
 from rl_lm.checkpoints.export import export_model
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
+from rl_lm.model.hub import SCRATCH
 from rl_lm.options import from_options
 from rl_lm.recipes.finance import causality, language, results
 from rl_lm.recipes.finance.folds import Folds
@@ -96,7 +97,7 @@ class Finance:
     agents = {agent: results.summary(own) for agent, own in trails.items()}
     traded = [self._market.closes[day] for block in self._blocks for day in block]
     cautions = list(results.agent_cautions(agents, self._options.plausible_sharpe))
-    if not self._source.is_synthetic and self._config.model.name != "scratch":
+    if not self._source.is_synthetic and self._config.model.name != SCRATCH:
       cautions += results.memory_cautions(traded, self._cutoff)
     found = {
       "block": self._options.block,

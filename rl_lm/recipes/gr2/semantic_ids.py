@@ -19,6 +19,7 @@ from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.config import options_of
 from rl_lm.errors import UserError
 from rl_lm.model.card import read_config, read_vocabulary
+from rl_lm.model.hub import SCRATCH
 from rl_lm.options import check_at_least, from_options
 from rl_lm.recipes.gr2.catalog import Catalog, History
 from rl_lm.recipes.gr2.rq_vae import RqVae, learn_codes
@@ -172,7 +173,7 @@ def read_ids(path: Path, catalog: Catalog, options: IdOptions) -> np.ndarray:
 
 
 def _knows_ids(model: str) -> bool:
-  return model not in ("", "scratch") and BEGIN in read_vocabulary(read_config(model)[0]).values()
+  return model not in ("", SCRATCH) and BEGIN in read_vocabulary(read_config(model)[0]).values()
 
 
 def _token(level: int, code: int) -> str:

@@ -21,6 +21,7 @@ from rl_lm.mesh import abstract_weights, make_mesh, shard_rows
 from rl_lm.model.card import ModelCard
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.fused_attention import attention_for
+from rl_lm.model.hub import SCRATCH
 from rl_lm.model.tensor_files import read_headers
 from rl_lm.model.token_stats import batch_stats
 from rl_lm.model.weights import DTYPES, check_headers, load_weights
@@ -39,7 +40,6 @@ from rl_lm.sampling import Completion, Request, Sampler, SamplingParams
 from rl_lm.sampling.sampler import cast_matrices
 from rl_lm.types import Episode, Example, PyTree
 
-_SCRATCH = "scratch"
 _MAX_ROWS = 32
 _ROW_TOKENS = 1024
 
@@ -64,7 +64,7 @@ class LocalJudge:
         f"{section}.device is {options.device}, but this host's are 0 to {len(devices) - 1}."
       )
     try:
-      scratch = self._name == _SCRATCH
+      scratch = self._name == SCRATCH
       card = ModelCard.from_scratch(2, 32, 4) if scratch else ModelCard.load(self._name)
       self._decoder = Decoder(card.arch, DTYPES[options.dtype])
       self.encoders = Encoders(card, options.cache)
@@ -156,7 +156,7 @@ class LocalJudge:
     """Hosts score different groups, so nothing in the block may wait for another host."""
     with self._lock, hosts.alone():
       if self._params is None:
-        if self._name == _SCRATCH:
+        if self._name == SCRATCH:
           params = self._decoder.random_params_on(self._mesh, jax.random.key(0))
         else:
           abstract = abstract_weights(self._mesh, self._decoder.abstract_params())
