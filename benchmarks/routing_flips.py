@@ -26,6 +26,8 @@ from rl_lm.model.architecture import read_architecture
 from rl_lm.model.card import ModelCard
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.experts import Router
+from rl_lm.model.fused_attention import attention_for
+from rl_lm.model.token_stats import batch_stats
 from rl_lm.sampling import Request, Sampler, SamplingParams
 from rl_lm.tasks.arithmetic import sums
 from rl_lm.training.learner import Learner
@@ -89,7 +91,8 @@ class Trial:
     return Found(flipped, by_episode(kl).max(1), rejected)
 
   def _judge_program(self, params: PyTree, batch: Batch, sampler_head: jax.Array) -> PyTree:
-    stats, _ = self._run.batch_stats(params, batch, 1.0, sampler_head)
+    decoder, mesh = self._run.decoder, self._run.mesh
+    stats, _ = batch_stats(decoder, attention_for(decoder, mesh), params, batch, 1.0, sampler_head)
     masks = {limit: objectives.trust_region("max", max_threshold=limit) for limit in THRESHOLDS}
     return stats.sampler_kl, {limit: mask.accept(stats, batch) for limit, mask in masks.items()}
 

@@ -20,6 +20,7 @@ from rl_lm.checkpoints.files import read_json, write_bytes
 from rl_lm.checkpoints.store import Checkpoint
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import datasets, models, resolve
+from rl_lm.commands.evaluators import evaluator_of
 from rl_lm.config import changed
 from rl_lm.evaluation.studies import Figures
 from rl_lm.types import PyTree
@@ -134,7 +135,7 @@ class Testbed:
     config = changed(self.config, {"eval.samples": count})
     reward = resolve.reward_of(config)
     sets = datasets.read_sets(config, str(self.data / f"{task}_{split}.jsonl"), split, reward)
-    evaluator = resolve.evaluator_of(config, sets, self._encode, reward, None)
+    evaluator = evaluator_of(config, sets, self._encode, reward, None)
     assert evaluator is not None
     shardings = jax.tree.map(lambda leaf: leaf.sharding, self._run.abstract_params)
     self._run.params["policy"] = jax.device_put(weights, shardings)

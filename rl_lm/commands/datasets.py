@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from rl_lm import tasks
 from rl_lm.commands import names
+from rl_lm.commands.catalog import BUILT_IN
 from rl_lm.data import read_examples
 from rl_lm.data.media import media_fields, read_media
 from rl_lm.data.row_functions import RowFunction
@@ -168,6 +169,27 @@ def keep_apart(train: Sequence[Example], validation: Sets, test: Sets) -> Sets:
     if dropped := len(validation[name]) - len(examples):
       logging.warning("Dropped %d prompts from %r that are also in data.eval.", dropped, name)
   return apart
+
+
+def pair_limit(config: ConfigDict, *, training: bool = True) -> int:
+  """Returns the most tokens that a response of a pair may have, or 0 if no seam `reads_pairs`.
+
+  Only training may load a user's code to ask it.
+  """
+  keys = ("recipe", "rollout.collector", "eval.collector")
+  named = [(key, name) for key in keys for name in names.listed(config[key])]
+  used = (names.find(key, name) for key, name in named if training or name in BUILT_IN[key])
+  return config.rollout.max_new_tokens * any(getattr(x, "reads_pairs", False) for x in used)
+
+
+def check_keep_media(config: ConfigDict) -> None:
+  """Refuses a built-in that writes prompts of its own, and would leave the rows' media behind."""
+  for key in ("recipe", "rollout.source"):
+    if (name := config[key]) in BUILT_IN[key] and not hasattr(names.find(key, name), "keeps_media"):
+      raise UserError(
+        f"{key}={name} handles text alone. Use another, or unset data.image_field, "
+        "data.video_field and data.audio_field."
+      )
 
 
 def fingerprint(*sets: Sequence[Example]) -> str:

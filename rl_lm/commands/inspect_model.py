@@ -15,6 +15,7 @@ from rl_lm.checkpoints.export import export_model
 from rl_lm.checkpoints.guards import check_inputs_are_safe
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import datasets, models, names, resolve
+from rl_lm.commands.evaluators import evaluator_of
 from rl_lm.commands.tables import print_results
 from rl_lm.commands.trained import Trained, load_policy
 from rl_lm.errors import UserError
@@ -37,9 +38,9 @@ def evaluate(config: ConfigDict, workdir: Workdir, trained: Trained | None) -> d
   for found in sets.values():
     reward.check_examples(found)
   _, run, encode = models.open_model(config, trained.workdir if trained else None, environment)
-  limits = models.prompt_limit(config, run), names.pair_limit(config, training=False)
+  limits = models.prompt_limit(config, run), datasets.pair_limit(config, training=False)
   sets = {name: fitting(name, found, encode, *limits) for name, found in sets.items()}
-  evaluator = resolve.evaluator_of(config, sets, encode, reward, environment, workdir)
+  evaluator = evaluator_of(config, sets, encode, reward, environment, workdir)
   assert evaluator is not None
   _say(f"Evaluating {load_policy(config, trained, run)} with the reward {reward.name}.")
   results = {"after": evaluator.evaluate(run, files.unused(workdir.evaluations, "eval-{}.json"))}

@@ -1,6 +1,5 @@
 """From the names in a config to rewards, objectives, optimizers and other seams."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,24 +7,15 @@ from typing import Any
 import optax
 from ml_collections import ConfigDict
 
-from rl_lm import objectives, optim
+from rl_lm import objectives, optim, user_code
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import names
-from rl_lm.commands.datasets import Sets
-from rl_lm.commands.models import budget_of, evaluation_sampling
 from rl_lm.config import default_config
 from rl_lm.errors import UserError, choose
 from rl_lm.programs import build_from, build_once
-from rl_lm.rewards import ABSTENTION, RewardSpec, WeightedReward, make_reward
-from rl_lm.rewards.outcomes import penalty_statement
-from rl_lm.rollout.collector import GroupCollector
-from rl_lm.rollout.prompts import PromptEncoder
+from rl_lm.rewards import RewardSpec, WeightedReward, make_reward
 from rl_lm.rollout.seams import Collector, Environment
-from rl_lm.rollout.seeds import Stream
-from rl_lm.sampling.logits import BanFirstToken
-from rl_lm.training.evaluator import Evaluator
-from rl_lm.types import Loss, Objective, Reward
-from rl_lm.user_code import resolve
+from rl_lm.types import Loss, Objective
 
 _PARTS = ("ratio", "surrogate", "correction")
 
@@ -115,7 +105,7 @@ def optimizer_of(key: str, options: ConfigDict, updates: int) -> optax.GradientT
   )
   if options.name not in optim.OPTIMIZERS:
     known = dict.fromkeys(optim.OPTIMIZERS, optim.make_optimizer)
-    return resolve(f"{key}.name", options.name, known)(schedule)
+    return user_code.resolve(f"{key}.name", options.name, known)(schedule)
   settings = {name: options[name] for name in ("name", "b1", "b2", "weight_decay", "max_grad_norm")}
   return _built(key, optim.make_optimizer, learning_rate=schedule, **settings)
 
@@ -136,40 +126,6 @@ def wrappers_of(
   return [
     names.maker(config, key, n, workdir, reward_named=named) for n in names.listed(config[key])
   ]
-
-
-def evaluator_of(
-  config: ConfigDict,
-  sets: Sets,
-  encode: PromptEncoder,
-  reward: Reward,
-  environment: Environment | None,
-  workdir: Workdir | None = None,
-) -> Evaluator | None:
-  """Returns the evaluator of `sets`, or None if there are none."""
-  sampling = evaluation_sampling(config, encode.tokenizer)
-  if config.eval.state_penalty:
-    wording = filter(None, [penalty_statement(config.reward.error_penalty), encode.instruction])
-    encode = dataclasses.replace(encode, instruction=" ".join(wording))
-    sets = {f"{name}_penalty_stated": examples for name, examples in sets.items()}
-  free = GroupCollector(
-    encode,
-    sampling,
-    config.eval.samples,
-    reward,
-    environment,
-    Stream.EVALUATION,
-    budget=budget_of(config),
-  )
-  plans = {name: (examples, free) for name, examples in sets.items()}
-  if config.eval.ban_abstention:
-    ban = BanFirstToken(encode.tokenizer.encode(ABSTENTION)[0])
-    forced = dataclasses.replace(free, sampling=dataclasses.replace(sampling, processors=(ban,)))
-    plans |= {f"{name}_abstention_banned": (examples, forced) for name, examples in sets.items()}
-  figures = [names.seam(config, "eval.figures", name, workdir) for name in config.eval.figures]
-  evaluator = Evaluator(plans, config, wrappers_of(config, "eval.collector", workdir), figures)
-  evaluator.wrapped(free)  # A bad option shows now, and not after the warm start.
-  return evaluator if plans else None
 
 
 def _one_of(key: str, name: str, names: Iterable[str]) -> None:

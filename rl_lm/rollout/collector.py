@@ -65,7 +65,7 @@ class GroupCollector:
   def _groups(
     self, examples: Sequence[Example], results: Iterator[tuple[Request, Completion]], run: Handle
   ) -> Iterator[Group]:
-    """Yields each group as soon as it is sampled, so that its scoring can begin."""
+    """Yields each group once it is sampled. A run that samples ahead then starts to score it."""
     for example in examples:
       yield [self._episode(example, *next(results), run) for _ in range(self.group_size)]
     next(results, None)  # Lets the sampler free its memory.

@@ -1,6 +1,5 @@
 """One optimizer step on a minibatch of episodes."""
 
-import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -14,21 +13,22 @@ from jax.sharding import Mesh
 
 from rl_lm import hosts
 from rl_lm.data.packing import pack
-from rl_lm.mesh import abstract_weights, shard_rows, weight_shardings
+from rl_lm.mesh import shard_rows, weight_shardings
 from rl_lm.model import lora
 from rl_lm.model.decoder import Decoder
 from rl_lm.model.fused_attention import attention_for
 from rl_lm.model.token_stats import batch_stats
-from rl_lm.objectives import episode_weights, estimate_bounds
-from rl_lm.programs import Program, shared_if_built
+from rl_lm.objectives import episode_weights
+from rl_lm.programs import shared_if_built
+from rl_lm.training.mismatch import bound_tallies, divergences
 from rl_lm.training.run import Run
 from rl_lm.training.updates import abstract_heads, heads_update, model_update, new_heads
-from rl_lm.types import Batch, Episode, Objective, PyTree, Tally, TokenStats
+from rl_lm.types import Batch, Episode, Objective, PyTree, Tally
 
 # Adam squares a gradient, and ISO first multiplies it by singular values. Neither may overflow.
 _LARGEST_NORM = 1e12
 
-# A microbatch's metrics, and its `_divergences`.
+# A microbatch's metrics, and its `divergences`.
 _Results: TypeAlias = tuple[Mapping[str, Tally], jax.Array | None]
 
 
@@ -58,7 +58,7 @@ class Learner:
   ) -> None:
     self.run, self.objective, self.model = run, objective, model
     self._max_new_tokens, where = max_new_tokens, (run.decoder, run.mesh)
-    self._accumulate = shared_if_built(_Gradient, objective, *where, temperature).accumulate
+    self.accumulate = shared_if_built(_Gradient, objective, *where, temperature).accumulate
     self.updates = {model: shared_if_built(model_update, optimizer, *where)}
     if objective.heads:
       self.updates["heads"] = shared_if_built(heads_update, objective, *where)
@@ -81,13 +81,6 @@ class Learner:
       return None
     return jnp.copy(self.run.sampler_decoder.head(self.run.params["policy"]))
 
-  def abstract_sampler_head(self) -> PyTree:
-    """Describes what `sampler_head` returns."""
-    if not self.objective.needs_sampler_distribution:
-      return None
-    head = jax.eval_shape(self.run.sampler_decoder.head, self.run.abstract_params)
-    return abstract_weights(self.run.mesh, {"embed": head})["embed"]
-
   def gradient(
     self, episodes: Sequence[Episode], sampler_head: jax.Array | None = None
   ) -> tuple[PyTree, list[Mapping[str, Tally]]]:
@@ -104,71 +97,47 @@ class Learner:
     needed = [i for i, episode in enumerate(episodes) if self._has_gradient(episode)]
     coefficients = {name: np.float32(value) for name, value in run.coefficients.items()}
     episodes = [episodes[i] for i in needed]
-    gradient = self._joined({name: update.zeros() for name, update in self.updates.items()})
-    params, together, results, places = self._joined(run.params), self.objective.together, [], []
+    gradient = self.joined({name: update.zeros() for name, update in self.updates.items()})
+    params, together, results, places = self.joined(run.params), self.objective.together, [], []
     packed = pack(episodes, weights[needed], run.row_tokens, run.rows, together, run.encoders)
     for batch, place in packed:
-      gradient, result = self._accumulate(
+      gradient, result = self.accumulate(
         gradient, params, shard_rows(run.mesh, batch), coefficients, sampler_head
       )
       results.append(result)
       places.append(place)
     if not results:
       return gradient, []
-    (first, *rest), divergences = zip(*hosts.fetch(results), strict=True)
-    return gradient, [first | _bound_tallies(episodes, divergences, places), *rest]
+    (first, *rest), measured = zip(*hosts.fetch(results), strict=True)
+    return gradient, [first | bound_tallies(episodes, measured, places), *rest]
 
   def update(
     self, episodes: Sequence[Episode], sampler_head: jax.Array | None = None
   ) -> list[Mapping[str, Tally]]:
-    """Takes one step, unless it is not finite: then no state changes."""
-    run = self.run
+    """Takes one step, unless it is not finite."""
     gradient, tallies = self.gradient(episodes, sampler_head)
     norm = float(_norm(gradient))
-    applied, gradients = norm < _LARGEST_NORM, {"heads": gradient.pop("heads", None)}
-    for name, update in self.updates.items():
-      if applied:
-        trained, frozen = lora.split(run.params[name])
-        trained, run.optimizer_states[name], applied = update.apply(
-          trained, run.optimizer_states[name], gradients.get(name, gradient)
-        )
-        run.params[name] = lora.join(trained, frozen)
-    if not applied:
-      logging.warning(
-        "Step %d: an update is not finite (gradient norm %g), so it was not applied.",
-        *(run.step + 1, norm),
-      )
-      return [{"skipped_updates": Tally(1, 1)}]
-    return [
-      *tallies,
-      {"loss": Tally(0, 1), "grad_norm": Tally(norm, 1), "skipped_updates": Tally(0, 1)},
-    ]
+    gradients = {"heads": gradient.pop("heads", None), self.model: gradient}
+    if norm < _LARGEST_NORM and all(self._apply(name, gradients[name]) for name in self.updates):
+      own = {"loss": Tally(0, 1), "grad_norm": Tally(norm, 1), "skipped_updates": Tally(0, 1)}
+      return [*tallies, own]
+    logging.warning(
+      "Step %d: an update is not finite (gradient norm %g), so it was not applied.",
+      *(self.run.step + 1, norm),
+    )
+    return [{"skipped_updates": Tally(1, 1)}]
 
-  def programs(self, batch: Batch) -> list[Program]:
-    """Describes what an update runs, given a microbatch that is only described."""
-    weights = {name: update.abstract for name, update in self.updates.items()}
-    params = self._joined(weights | {self.model: self.run.abstract_params})
-    trained, _ = lora.split(self.run.abstract_params)
-    gradients = jax.tree.map(copy.copy, weights)
-    gradient, update = self._joined(gradients), self.updates[self.model]
-    coefficients = {name: np.float32(x) for name, x in self.objective.coefficients.items()}
-    head = self.abstract_sampler_head()
-    held = {"gradient": gradient, "sampler's head": head}
-    return [
-      Program(
-        "gradient",
-        self._accumulate,
-        (gradient, params, batch, coefficients, head),
-        held,
-        positions=batch.mask.size,
-      ),
-      Program(
-        "update", update.apply, (trained, update.abstract_state, gradients[self.model]), held
-      ),
-    ]
-
-  def _joined(self, trees: Mapping[str, PyTree]) -> PyTree:
+  def joined(self, trees: Mapping[str, PyTree]) -> PyTree:
+    """Returns the model's tree with the heads' inside it, as `accumulate` takes them."""
     return trees[self.model] | ({"heads": trees["heads"]} if self.objective.heads else {})
+
+  def _apply(self, name: str, gradient: PyTree) -> jax.Array:
+    """Returns whether the result was finite, and so was kept."""
+    params, states = self.run.params, self.run.optimizer_states
+    trained, frozen = lora.split(params[name])
+    trained, states[name], applied = self.updates[name].apply(trained, states[name], gradient)
+    params[name] = lora.join(trained, frozen)
+    return applied
 
   def _has_gradient(self, episode: Episode) -> bool:
     return self.objective.needs_zero_advantages or bool(episode.columns["advantage"].any())
@@ -206,7 +175,7 @@ class _Gradient:
       loss, metrics = self._objective.loss(stats, batch, coefficients)
       # A share of the loss counts no sample: the minibatch as a whole counts one.
       metrics = {**metrics, "loss": Tally(loss, 0)}
-      return (loss, out.layer_weights), (metrics, _divergences(stats, batch))
+      return (loss, out.layer_weights), (metrics, divergences(stats, batch))
 
     _, backward, results = jax.vjp(loss_of, trained, has_aux=True)
     # The layers' gradients are added into their running sum in place.
@@ -215,27 +184,3 @@ class _Gradient:
       name: optax.tree.add(total[name], gradient[name]) for name in total if name != "layers"
     }
     return gradient | others, results
-
-
-def _divergences(stats: TokenStats, batch: Batch) -> jax.Array | None:
-  """Stacks the arguments of `estimate_bounds` that are known, shape [R, L, 1 or 3]."""
-  if "sampler_logprob" not in batch.columns:
-    return None
-  known = stats.logprob - batch.columns["sampler_logprob"], stats.sampler_kl, stats.sampler_tv
-  return jnp.stack([x for x in known if x is not None], axis=-1)
-
-
-def _bound_tallies(
-  episodes: Sequence[Episode],
-  divergences: Sequence[np.ndarray | None],
-  places: Sequence[Mapping[int, tuple[int, slice]]],
-) -> dict[str, Tally]:
-  """Puts the episodes back in their order, so that the packing has no say in the result."""
-  found = {
-    index: values[place][episodes[index].chosen].T
-    for values, own in zip(divergences, places, strict=True)
-    for index, place in own.items()
-    if values is not None and not episodes[index].off_policy
-  }
-  columns = zip(*(found[index] for index in sorted(found)), strict=True)
-  return {name: Tally(x, 1) for name, x in estimate_bounds(*columns).items()} if found else {}

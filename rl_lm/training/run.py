@@ -23,7 +23,7 @@ from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.programs import shared, shared_if_built
 from rl_lm.rollout.hidden_states import mean_hidden_states
 from rl_lm.rollout.scoring import score_groups
-from rl_lm.rollout.seams import Generator, PromptSource, Stateful
+from rl_lm.rollout.seams import Generator, PromptSource
 from rl_lm.rollout.seeds import Stream
 from rl_lm.rollout.workers import Worker
 from rl_lm.sampling import Completion, Request, Sampler, SamplingParams
@@ -76,7 +76,6 @@ class Run:
     self.workers: list[Worker] = []
     self.source: PromptSource | None = None
     self._output_programs: dict[Objective, Any] = {}
-    self.batch_stats = functools.partial(batch_stats, decoder, attention_for(decoder, mesh))
     self.logprob_program = shared(_logprob_program, decoder, mesh, temperature)
 
   @property
@@ -123,7 +122,7 @@ class Run:
     self.wait_for_workers()
     if sampling.guide:
       sampling = sampling.with_guide_weights(self._send(sampling.guide.weights)())
-    return _in_order(self.generator.stream(self.publish(model)(), requests, sampling), requests)
+    return in_order(self.generator.stream(self.publish(model)(), requests, sampling), requests)
 
   def score(self, reward: Reward, groups: Iterable[Group], count: int) -> list[Group]:
     """Returns the groups with their scores."""
@@ -183,66 +182,6 @@ class Run:
     return found
 
 
-class RunAhead:
-  """The `Handle` of a collector that samples batch `step` with the run's present weights.
-
-  A sampler on devices of its own is handed only the named `models`.
-  """
-
-  def __init__(
-    self, run: Run, step: int, score: Callable[..., list[Group]], models: Sequence[str]
-  ) -> None:
-    self.seed, self.tokenizer, self.coefficients = run.seed, run.tokenizer, dict(run.coefficients)
-    self.step, self.version, self.score = step, run.step, score
-    self._run = run.at_step(step)
-    # Apart, the learner goes on meanwhile, and overwrites its arrays.
-    apart = run.samples_apart
-    self.params, self.optimizer_states = ({}, {}) if apart else (run.params, run.optimizer_states)
-    self._published = {name: run.publish(name) for name in (models if apart else run.params)}
-
-  def generate(
-    self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"
-  ) -> list[Completion]:
-    return list(self.stream(requests, sampling, model))
-
-  def stream(
-    self, requests: Sequence[Request], sampling: SamplingParams, model: str = "policy"
-  ) -> Iterator[Completion]:
-    if model not in self._published:
-      self._check_shares_devices()
-    params = self._published[model]()
-    return _in_order(self._run.generator.stream(params, requests, sampling), requests)
-
-  def logprobs(self, episodes: Sequence[Episode], model: str = "policy") -> list[np.ndarray]:
-    self._check_shares_devices()
-    return self._run.logprobs(episodes, model)
-
-  def outputs(
-    self, episodes: Sequence[Episode], objective: Objective, model: str = "policy"
-  ) -> dict[str, list[np.ndarray]]:
-    self._check_shares_devices()
-    return self._run.outputs(episodes, objective, model)
-
-  def embed(self, texts: Sequence[str], model: str = "policy") -> np.ndarray:
-    self._check_shares_devices()
-    return self._run.embed(texts, model)
-
-  def more_examples(self, count: int, attempt: int) -> Sequence[Example]:
-    if self._run.samples_apart and isinstance(self._run.source, Stateful):
-      raise UserError(
-        "A prompt source that keeps state cannot refill a batch from the sampler's own thread, as "
-        "its answer would depend on the clock. Set mesh.sampler.devices=0."
-      )
-    return self._run.more_examples(count, attempt)
-
-  def _check_shares_devices(self) -> None:
-    if self._run.samples_apart:
-      raise UserError(
-        "A collector that works ahead on the sampler's own devices can only sample from the "
-        "policy and the reference. Set mesh.sampler.devices=0 or rollout.max_staleness=0."
-      )
-
-
 def _logprob_program(decoder: Decoder, mesh: Mesh, temperature: float) -> Any:
   attention = attention_for(decoder, mesh)
   return jax.jit(lambda p, b: batch_stats(decoder, attention, p, b, temperature)[0].logprob)
@@ -258,9 +197,10 @@ def _output_program(objective: Objective, decoder: Decoder, mesh: Mesh, temperat
   return jax.jit(outputs)
 
 
-def _in_order(
+def in_order(
   ended: Iterator[tuple[int, Completion]], requests: Sequence[Request]
 ) -> Iterator[Completion]:
+  """Yields a generator's completions in the order of their requests."""
   waiting, due = {}, 0
   with progress_bar("sampling", len(requests), transient=True) as bar:
     for index, completion in ended:

@@ -1,4 +1,4 @@
-"""Saves the singular values of a few matrices during RL, whatever the optimizer."""
+"""Hooks that follow the weights' singular values during RL, whatever the optimizer."""
 
 import dataclasses
 import functools
@@ -9,12 +9,18 @@ import numpy as np
 
 from rl_lm import hosts
 from rl_lm.checkpoints import files, sharing
-from rl_lm.optim import spectrum_drift
+from rl_lm.optim import iso_metrics, spectrum_drift
 from rl_lm.rollout.seams import Handle
 from rl_lm.types import PyTree
 
 # Projections, each with the depth at which it is taken: 0 is the first layer and 1 the last.
 _WATCHED = {"qkv_proj": 0.0, "q_proj": 0.0, "v_proj": 0.5, "o_proj": 1.0, "down_proj": 0.5}
+
+
+def log_iso(run: Handle, metrics: Mapping[str, float]) -> dict[str, float]:
+  """Returns what an isospectral optimizer knows of its last step. Any other gives nothing."""
+  found = (iso_metrics(state) for state in run.optimizer_states.values())
+  return {name: float(value) for own in found for name, value in own.items()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,11 +12,11 @@ from ml_collections import ConfigDict
 from rl_lm import hosts, signals
 from rl_lm.checkpoints.store import Checkpoint
 from rl_lm.checkpoints.workdir import Workdir
+from rl_lm.training.batches import Batches
 from rl_lm.training.best import Best
 from rl_lm.training.evaluator import forget_evaluations
 from rl_lm.training.learner import Learner
 from rl_lm.training.logs import Logs
-from rl_lm.training.pipeline import Pipeline
 from rl_lm.training.progress import progress_bar
 from rl_lm.training.state import State
 from rl_lm.training.wandb_log import WandbLog
@@ -62,21 +62,21 @@ class Stage:
     return bool(self._workdir.store.steps(self.name))
 
   def run(
-    self, learner: Learner, seams: Sequence[object] = (), pipeline: Pipeline | None = None
+    self, learner: Learner, seams: Sequence[object] = (), batches: Batches | None = None
   ) -> contextlib.AbstractContextManager[Iterator[int]]:
     """Like `run_state`, for the learner's models and the seams that keep state."""
-    return self.run_state(State(learner, seams), seams, pipeline)
+    return self.run_state(State(learner, seams), seams, batches)
 
   @contextlib.contextmanager
   def run_state(
-    self, state: Resumable, seams: Sequence[object] = (), pipeline: Pipeline | None = None
+    self, state: Resumable, seams: Sequence[object] = (), batches: Batches | None = None
   ) -> Iterator[Iterator[int]]:
     """Starts or resumes, and gives the numbers of the steps left, from 1.
 
     A signal waits for the end of the step, except within `reading`. Whatever stops the stage
     between steps or within `reading`, the steps that it has finished are saved.
     """
-    self._pipeline, self._seams = pipeline, seams
+    self._batches, self._seams = batches, seams
     self._open(state)
     with signals.deferred(), progress_bar(self.name, self.steps, state.step) as self._bar:
       try:
@@ -117,8 +117,8 @@ class Stage:
     if self.started:
       checkpoint = workdir.store.recover(self.name)
       state.restore(checkpoint)
-      if self._pipeline:
-        self._pipeline.restore(checkpoint)
+      if self._batches:
+        self._batches.restore(checkpoint)
       self._number, self._saved = checkpoint.record["stage_number"], state.step
       self._best = Best(**checkpoint.record["best"])
       # A kill may have come between a save and its pruning.
@@ -166,7 +166,7 @@ class Stage:
   def _save(self) -> None:
     self._wait()
     self._saved, keep = self._record["step"], self._config.checkpoint.keep
-    trees, attachments = self._pipeline.in_flight() if self._pipeline else ({}, {})
+    trees, attachments = self._batches.in_flight() if self._batches else ({}, {})
     attachments |= self._state.attachments()
     self._write = self._workdir.store.save(
       self.name, self._state.trees() | trees, self._record, keep, self._logs.sync, attachments

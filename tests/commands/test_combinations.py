@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import rl_lm
-from rl_lm.commands import names
+from rl_lm.commands.catalog import BUILT_IN
 from rl_lm.config import changed
 from rl_lm.errors import UserError
 from rl_lm.types import Score
@@ -104,7 +104,7 @@ def train(config, folder, before):
 )
 def test_no_built_in_is_left_out(key):
   used = {rl_lm.load_config(name)[key] for name in CONFIGS} | {*ADVANTAGES}
-  assert names.BUILT_IN[key].keys() - used <= {"token_rewards"}  # That one feeds ILQL.
+  assert BUILT_IN[key].keys() - used <= {"token_rewards"}  # That one feeds ILQL.
 
 
 @pytest.mark.parametrize("name", WITH_ISO)

@@ -7,6 +7,7 @@ import pytest
 from rl_lm.checkpoints.guards import check_inputs_are_safe
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import datasets, resolve
+from rl_lm.commands.evaluators import evaluator_of
 from rl_lm.config import check_config, load_config
 from rl_lm.errors import UserError
 from rl_lm.rollout.prompts import PromptEncoder
@@ -92,7 +93,7 @@ def test_only_the_control_states_the_penalty():
 
   def asked():
     encode = PromptEncoder(tokenizer, instruction="Be brief.")
-    evaluator = resolve.evaluator_of(config, {"test": [example]}, encode, None, None)
+    evaluator = evaluator_of(config, {"test": [example]}, encode, None, None)
     return {n: tokenizer.decode(c.encode(example), False) for n, (_, c) in evaluator.sets.items()}
 
   assert asked() == {"test": "1+1?\n\nBe brief."}

@@ -10,6 +10,8 @@ import pytest
 import rl_lm
 from rl_lm import command_line
 from rl_lm.commands import datasets, names, resolve
+from rl_lm.commands.catalog import BUILT_IN
+from rl_lm.commands.datasets import pair_limit
 from rl_lm.config import SEAM_KEYS, changed
 from rl_lm.errors import UserError
 from rl_lm.judge_options import keys_needing_trust
@@ -94,10 +96,10 @@ def parsed(*flags):
   return command_line.parse(["--config=grpo", "--workdir=unused", *flags], "").config
 
 
-@pytest.mark.parametrize("key", names.BUILT_IN)
+@pytest.mark.parametrize("key", BUILT_IN)
 def test_every_built_in_name_exists(key):
   assert key in SEAM_KEYS
-  assert all(callable(names.find(key, name)) for name in names.BUILT_IN[key])
+  assert all(callable(names.find(key, name)) for name in BUILT_IN[key])
 
 
 def test_a_named_seams_options_can_be_set_by_flag_or_in_python():
@@ -144,7 +146,7 @@ def test_functions_get_their_options_and_may_make_the_seam():
 
 
 def test_only_a_method_that_reads_pairs_limits_their_length():
-  limits = {n: names.pair_limit(rl_lm.load_config(n)) for n in ("dpo", "rlhf", "ppo", "rlaif")}
+  limits = {n: pair_limit(rl_lm.load_config(n)) for n in ("dpo", "rlhf", "ppo", "rlaif")}
   assert limits == {"dpo": 512, "rlhf": 512, "ppo": 0, "rlaif": 0}
 
 

@@ -65,5 +65,5 @@ def test_the_training_step_never_holds_all_logits():
   run = tiny_run(tiny_decoder(vocab_size=vocab))
   learner, params = Learner(run, supervised_objective(), optax.sgd(1.0)), run.params["policy"]
   batch, _ = next(pack([episode([1], np.zeros(length))], [1.0], length))
-  compiled = learner._accumulate.lower(params, params, batch, {}, None).compile()
+  compiled = learner.accumulate.lower(params, params, batch, {}, None).compile()
   assert compiled.memory_analysis().temp_size_in_bytes < 4 * vocab * length / 2

@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rl_lm import objectives
 from rl_lm.commands import names, resolve
+from rl_lm.commands.catalog import BUILT_IN
 from rl_lm.config import changed, default_config
 from rl_lm.data.packing import pack
 from rl_lm.types import NO_ID, Score, TokenStats
@@ -27,7 +28,7 @@ LOGPROBS = ("logprob", "old_logprob", "sampler_logprob", "reference_logprob")
 NEEDS = {"value_head": {"advantage.name": "gae"}, "ilql": {"advantage.name": "token_rewards"}}
 OBJECTIVES = {
   f"{key.removeprefix('objective.')}={name}": {key: name} | NEEDS.get(name, {})
-  for key, known in names.BUILT_IN.items()
+  for key, known in BUILT_IN.items()
   if key.startswith("objective.")
   for name in known
   if key == "objective.name" or name != default_config()[key]
@@ -48,7 +49,7 @@ OBJECTIVES = {
     "truncated_importance.level": "sequence",
   },
 }
-ADVANTAGES = {name: {"advantage.name": name} for name in names.BUILT_IN["advantage.name"]} | {
+ADVANTAGES = {name: {"advantage.name": name} for name in BUILT_IN["advantage.name"]} | {
   "gae_with_kl": {"advantage.name": "gae", "gae": dict(kl_coefficient=0.1, discount=0.9)},
   "reinforce_pp_with_baseline": {
     "advantage.name": "reinforce_pp",

@@ -9,6 +9,7 @@ import pytest
 
 from rl_lm import objectives
 from rl_lm.commands import names
+from rl_lm.commands.catalog import BUILT_IN
 from rl_lm.config import flatten, load_config, shipped_configs
 from tests.helpers import oracle
 
@@ -40,8 +41,8 @@ def config():
 @pytest.mark.parametrize("key, value", list(our_settings()))
 def test_our_settings(key, value, config):
   section, _, option = key.partition(".")
-  seams = {name: seam for seam, known in names.BUILT_IN.items() for name in known}
-  values = names.BUILT_IN | {
+  seams = {name: seam for seam, known in BUILT_IN.items() for name in known}
+  values = BUILT_IN | {
     "--config": shipped_configs(),
     "objective.kl_estimator": objectives.KL_ESTIMATORS,
     "objective.ratio_to": ("old", "sampler"),

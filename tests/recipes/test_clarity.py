@@ -7,6 +7,7 @@ import pytest
 
 import rl_lm
 from rl_lm.commands import resolve
+from rl_lm.commands.evaluators import evaluator_of
 from rl_lm.config import changed
 from rl_lm.data.option_sets import OptionSets
 from rl_lm.errors import UserError
@@ -214,7 +215,7 @@ def test_evaluation_takes_its_own_judge_and_outages_cost_no_accuracy(judges, rat
   texts = [response(*case) for case in ("AA", "BA", "CA", "BB")] + ["Cat"]
   config, run = configured(judges | {"eval.samples": 5}), Scripted(lambda _, n: texts[n])
   parts = {"test": [question()]}, PromptEncoder(run.tokenizer), resolve.reward_of(config), None
-  summary = resolve.evaluator_of(config, *parts).evaluate(run, tmp_path / "test.json")
+  summary = evaluator_of(config, *parts).evaluate(run, tmp_path / "test.json")
   assert (summary["correct"], summary["invalid"], summary["structured"]) == (0.6, 0, 0.8)
   names = "consistency", "correct_and_consistent", "judge_outages"
   assert [summary[name] for name in names] == pytest.approx(rates)

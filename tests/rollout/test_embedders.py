@@ -4,7 +4,7 @@ import pytest
 
 from rl_lm.errors import UserError
 from rl_lm.rollout.embedders import Embedder
-from rl_lm.training.run import RunAhead
+from rl_lm.training.run_ahead import RunAhead
 from tests.helpers import tiny_decoder, tiny_run
 
 

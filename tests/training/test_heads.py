@@ -13,7 +13,7 @@ from rl_lm.data.packing import pack
 from rl_lm.model import lora
 from rl_lm.model.attention import plain_attention
 from rl_lm.objectives.critic import value_head
-from rl_lm.training.built_ins import needed_annotators
+from rl_lm.training.annotators import needed_annotators
 from rl_lm.training.learner import Learner
 from rl_lm.training.metrics import means
 from rl_lm.types import Layout, TokenStats

@@ -21,7 +21,7 @@ from rl_lm.objectives import supervised_objective
 from rl_lm.programs import Program
 from rl_lm.sampling import Request, Sampler, SamplingParams
 from rl_lm.sampling.sampler import cast_matrices
-from rl_lm.training.built_ins import (
+from rl_lm.training.annotators import (
   OldOutputs,
   needed_annotators,
   old_logprobs,
@@ -55,7 +55,7 @@ def _warm_start(config: ConfigDict, run: Run) -> Iterator[Program]:
     optimizer = resolve.optimizer_of("supervised.optimizer", config.supervised.optimizer, steps)
     learner = Learner(run, supervised_objective(), optimizer)
     state = {"policy": run.abstract_params, "optimizer state": learner.abstract_state}
-    for program in learner.programs(_microbatch(config, run, {})):
+    for program in _update(learner, _microbatch(config, run, {})):
       yield _beside(state, program, ", warm start")
 
 
@@ -72,7 +72,7 @@ def _rl(config: ConfigDict, run: Run) -> Iterator[Program]:
   )
 
   # Each batch in flight keeps the head that sampled it. The gradient reads the oldest.
-  heads = [learner.abstract_sampler_head() for _ in range(rollout.max_staleness)]
+  heads = [_sampler_head(learner) for _ in range(rollout.max_staleness)]
   own = learner.updates.get("heads")
   state = {
     "policy": run.abstract_params,
@@ -94,10 +94,8 @@ def _rl(config: ConfigDict, run: Run) -> Iterator[Program]:
 
   annotators = needed_annotators(config, objective, advantage)
   batch = _microbatch(config, run, {}, objective.together)
-  held, passes = {"sampler's head": learner.abstract_sampler_head()}, []
+  held, passes = {"sampler's head": _sampler_head(learner)}, []
   named = ["sampler_logprob", "sampler_entropy"]
-  if objective.corrects_sampler:
-    named.append("off_policy")
   if sampler_as_old in annotators or old_logprobs in annotators:
     named.append("old_logprob")
   if reference_logprobs in annotators:
@@ -113,8 +111,30 @@ def _rl(config: ConfigDict, run: Run) -> Iterator[Program]:
   columns = dict.fromkeys(named, np.zeros((), np.float32))
   if objective.needs_sampler_distribution:
     columns["sampler_hidden"] = np.zeros(run.decoder.arch.width, run.sampler_decoder.dtype)
-  for program in learner.programs(_microbatch(config, run, columns, objective.together)):
+  for program in _update(learner, _microbatch(config, run, columns, objective.together)):
     yield _beside(state, program)
+
+
+def _update(learner: Learner, batch: Batch) -> Iterator[Program]:
+  weights = {name: update.abstract for name, update in learner.updates.items()}
+  params = learner.joined(weights | {"policy": learner.run.abstract_params})
+  trained, _ = lora.split(learner.run.abstract_params)
+  gradients = _another(weights)
+  gradient, update = learner.joined(gradients), learner.updates["policy"]
+  coefficients = {name: np.float32(x) for name, x in learner.objective.coefficients.items()}
+  head = _sampler_head(learner)
+  held = {"gradient": gradient, "sampler's head": head}
+  arguments = gradient, params, batch, coefficients, head
+  yield Program("gradient", learner.accumulate, arguments, held, positions=batch.mask.size)
+  yield Program("update", update.apply, (trained, update.abstract_state, gradients["policy"]), held)
+
+
+def _sampler_head(learner: Learner) -> PyTree:
+  if not learner.objective.needs_sampler_distribution:
+    return None
+  run = learner.run
+  head = jax.eval_shape(run.sampler_decoder.head, run.abstract_params)
+  return meshes.abstract_weights(run.mesh, {"embed": head})["embed"]
 
 
 def _sampling(config: ConfigDict, run: Run, params: PyTree, keep_hidden: bool) -> Iterator[Program]:

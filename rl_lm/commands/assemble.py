@@ -16,9 +16,10 @@ from rl_lm.objectives import ADVANTAGES
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seams import Annotator, Collector, Hook, PromptSource
-from rl_lm.training.built_ins import needed_annotators
+from rl_lm.training.annotators import needed_annotators
 from rl_lm.training.health import WarnIfNotLearning
 from rl_lm.training.method import Method
+from rl_lm.training.spectra import log_iso
 from rl_lm.types import Example
 
 
@@ -39,7 +40,8 @@ class Seams(NamedTuple):
   @property
   def replacing_keys(self) -> list[str]:
     """The names of those that take the place of a config key."""
-    return [name for name, seam in zip(self._fields[:-2], self, strict=False) if seam is not None]
+    given = (name for name, seam in self._asdict().items() if seam is not None)
+    return [name for name in given if name not in ("annotators", "hooks")]
 
 
 class MethodParts:
@@ -51,8 +53,12 @@ class MethodParts:
     def seam(key: str, name: str) -> Any:
       return names.seam(config, key, name, workdir)
 
+    self.given = given
     self.reward = resolve.reward_of(config, given.reward, workdir)
     self.environment = given.environment or seam("rollout.environment", rollout.environment)
+    self.generator = given.generator or (
+      rollout.generator and names.maker(config, "rollout.generator", rollout.generator, workdir)
+    )
     self._advantage = given.advantage or seam("advantage.name", config.advantage.name)
     self._objective = resolve.objective_of(config, given.objective)
     self._optimizer = given.optimizer or resolve.optimizer_of(
@@ -126,7 +132,7 @@ class MethodParts:
       objective,
       self._optimizer,
       [*needed_annotators(config, objective, self._advantage), *self._annotators],
-      [WarnIfNotLearning(config), *hooks, *self._hooks],
+      [log_iso, WarnIfNotLearning(config), *hooks, *self._hooks],
       stateful=[self.environment, *self.reward.functions, *layers[:-1]],
       reward=self.reward,
     )

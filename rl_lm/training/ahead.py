@@ -17,13 +17,15 @@ from ml_collections import ConfigDict
 from rl_lm import cluster, hosts
 from rl_lm.checkpoints.store import Checkpoint
 from rl_lm.rollout import episode_bytes
+from rl_lm.rollout.pending import PendingGroup, score_in_background
 from rl_lm.rollout.queue import ExperienceQueue
-from rl_lm.rollout.scoring import PendingGroup, score_in_background
 from rl_lm.rollout.seams import Stateful
 from rl_lm.rollout.workers import Worker
+from rl_lm.training.batches import Batches
 from rl_lm.training.failures import mostly_failed
 from rl_lm.training.method import Method
-from rl_lm.training.run import Run, RunAhead
+from rl_lm.training.run import Run
+from rl_lm.training.run_ahead import RunAhead
 from rl_lm.types import Group, PyTree, needs_reference
 
 _EPISODES, _HEADS = "in_flight.msgpack", "in_flight.heads"
@@ -36,22 +38,14 @@ class _Flight(NamedTuple):
   sampler_head: jax.Array | None
 
 
-class Pipeline:
-  """A context within which the workers run. With staleness 0 there are none.
-
-  Args:
-    run: The models.
-    method: Has the prompt source and the collector.
-    rollout: That section of the config.
-    sampler_head: Copies the policy's output head, or gives None if the objective needs none.
-  """
+class BatchesAhead(Batches):
+  """Keeps later batches under way, on a worker that samples and one that scores."""
 
   def __init__(
     self, run: Run, method: Method, rollout: ConfigDict, sampler_head: Callable[[], PyTree]
   ) -> None:
-    self._run, self._method, self._sampler_head = run, method, sampler_head
-    self._prompts, self._staleness = rollout.prompts_per_step, rollout.max_staleness
-    self._queue = ExperienceQueue()
+    super().__init__(run, method, rollout, sampler_head)
+    self._staleness, self._queue = rollout.max_staleness, ExperienceQueue()
     self._flights: dict[int, _Flight] = {}
     self._keeps_state = any(isinstance(s, Stateful) for s in (method.collector, *method.stateful))
     self._models = ["policy", *["reference"] * needs_reference(method.collector, *method.stateful)]
@@ -59,28 +53,26 @@ class Pipeline:
   @contextlib.contextmanager
   def running(self) -> Iterator[None]:
     """Starts the workers, and stops them at the end of the block."""
-    run, ahead = self._run, self._staleness > 0
+    run = self._run
     # One thread dispatches to a mesh, or the hosts could run its programs in different orders.
-    self._sampling = Worker("sampling", threaded=ahead and run.samples_apart)
-    self._scoring = Worker("scoring", threaded=ahead)
-    run.workers, run.source = [self._sampling, self._scoring], self._method.source
+    self._sampling = Worker("sampling", threaded=run.samples_apart)
+    self._scoring = Worker("scoring", threaded=True)
+    run.workers = [self._sampling, self._scoring]
     patience: float | None = 5
-    try:
-      yield
-      patience = None  # An evaluation may be about to use the sampler and the reward.
-      if hosts.count() > 1:  # They could not all break off at one place.
-        run.wait_for_workers()
-    finally:
-      run.workers, run.source = [], None
-      for batch in range(run.step, run.step + self._staleness + 1):
-        self._queue.fail(batch, CancelledError())
-      self._sampling.stop(patience)
-      self._scoring.stop(patience and 1)
-      if stop_workers := getattr(self._method.source, "stop_workers", None):
-        stop_workers()
+    with super().running():
+      try:
+        yield
+        patience = None  # An evaluation may be about to use the sampler and the reward.
+        if hosts.count() > 1:  # They could not all break off at one place.
+          run.wait_for_workers()
+      finally:
+        run.workers = []
+        for batch in range(run.step, run.step + self._staleness + 1):
+          self._queue.fail(batch, CancelledError())
+        self._sampling.stop(patience)
+        self._scoring.stop(patience and 1)
 
-  def next_batch(self) -> tuple[list[Group], jax.Array | None]:
-    """Returns the scored groups for step `run.step`, and their sampler's head."""
+  def next(self) -> tuple[list[Group], jax.Array | None]:
     step = self._run.step
     for batch in range(step, step + self._staleness + 1):
       if batch not in self._flights:
@@ -96,9 +88,6 @@ class Pipeline:
       self._run.wait_for_workers()
 
   def in_flight(self) -> tuple[dict[str, PyTree], dict[str, bytes]]:
-    """Returns the arrays and the files by which a checkpoint holds the batches sampled ahead."""
-    if not self._staleness:
-      return {}, {}
     step, batches = self._run.step, []
     flights = [self._flights[b] for b in range(step, step + self._staleness) if b in self._flights]
     try:
@@ -111,9 +100,6 @@ class Pipeline:
     return {_HEADS: heads} if heads else {}, {_EPISODES: episode_bytes.to_bytes(batches[:count])}
 
   def restore(self, checkpoint: Checkpoint) -> None:
-    """Takes up the batches that were in flight. The run is already restored."""
-    if not self._staleness:
-      return
     batches = episode_bytes.from_bytes(checkpoint.attachment(_EPISODES))
     heads = [self._sampler_head()] * len(batches)
     if heads and heads[0] is not None:
@@ -127,7 +113,7 @@ class Pipeline:
     run = self._run
     examples = self._method.source.examples(self._prompts, run.at_step(batch))
     score = functools.partial(score_in_background, self._queue, self._scoring, batch)
-    handle = RunAhead(run, batch, score, self._models) if self._staleness else run
+    handle = RunAhead(run, batch, score, self._models)
     groups = self._submit(batch, lambda: self._method.collector(examples, handle))
     self._flights[batch] = _Flight(groups, self._sampler_head())
 
