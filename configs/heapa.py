@@ -20,7 +20,6 @@ from rl_lm.recipes.heapa.options import Options
 def get_config(variant: str = "") -> ConfigDict:
   config = load_config("grpo").unlock()
   config.rollout.update(source="heapa", group_size=16)
-  config.objective.clip_high = 0.28
   config.heapa = ConfigDict(dataclasses.asdict(Options()))
   config.teacher = ConfigDict(judge_section(model="HuggingFaceTB/SmolLM2-360M-Instruct"))
   config.recipe = "teach_variants"

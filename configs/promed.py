@@ -37,8 +37,7 @@ def get_config(variant: str = "") -> ConfigDict:
   config.reward.name, config.advantage.name = "information_gain", "token_baseline"
   config.information_gain = ConfigDict(dict(alpha=2.0, beta=1.0, gamma=3.0, to_go=False))
   config.information_gain.update(summary_tokens=256, similarity=0.6)
-  config.objective.update(clip_low=0.1, clip_high=0.1, reduction="sequence_mean")
-  config.objective.update(kl_coefficient=0.04, kl_estimator="k3")
+  config.objective.update(reduction="sequence_mean", kl_coefficient=0.04, kl_estimator="k3")
   config.optimizer.learning_rate = 5e-6
   config.model.lora.rank = 8
 

@@ -25,7 +25,8 @@ def get_config(variant: str = "") -> ConfigDict:
   config.rollout.collector = "dynamic_sampling"
 
   config.rl.update(steps=210, microbatch_tokens=10_240)
-  config.objective.update(clip_low=0.2, clip_high=0.28, reduction="token_mean", kl_coefficient=1e-3)
+  # The recipe's upper clip of 0.28 would act only with rl.minibatches above 1.
+  config.objective.update(reduction="token_mean", kl_coefficient=1e-3)
   config.optimizer.update(name="iso_adamw", learning_rate=7.5e-7, max_grad_norm=1.0)
   config.checkpoint.every = 10
   if variant:

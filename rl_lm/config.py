@@ -90,6 +90,12 @@ def changed(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
   return config
 
 
+def changed_keys(config: ConfigDict, *prefixes: str) -> list[str]:
+  """Returns those of the core's keys that start so, and are not at their default."""
+  defaults = flatten(default_config())
+  return [key for key, value in defaults if key.startswith(prefixes) and config[key] != value]
+
+
 def with_options(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
   """Returns a copy that also has those keys of `changes` which are options of a named seam.
 

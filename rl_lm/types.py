@@ -217,8 +217,8 @@ class Batch(NamedTuple):
     weight: The token's share of the loss. The reduction's denominator, counted over the whole
       minibatch, is already in it, so microbatches and devices simply add up.
     advantage: Per-token advantages.
-    columns: The episodes' columns, such as `sampler_logprob`, `old_logprob` and
-      `reference_logprob`.
+    columns: The episodes' columns, such as `sampler_logprob`, `old_logprob` or
+      `reference_logprob`, and `off_policy`, which is true in such episodes.
     media: For each sense that the model has, its encoder's vectors, and 0 elsewhere.
   """
 
@@ -297,7 +297,7 @@ class Objective:
     needs_sampler_distribution: Whether it reads `sampler_kl` or `sampler_tv`.
     needs_zero_advantages: Whether an episode whose advantages are all 0 has any gradient.
     corrects_sampler: Whether it weighs tokens by old over sampler. Then `old_logprob` is the
-      learner's own even on stale batches, and the column `off_policy` is 1 in such episodes.
+      learner's own even on stale batches.
     heads: What computes `TokenStats.heads`.
     together: How many consecutive episodes lie side by side in one row, as a pair's 2 must.
   """

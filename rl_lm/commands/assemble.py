@@ -12,7 +12,6 @@ from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import datasets, models, names, resolve
 from rl_lm.config import changed
 from rl_lm.errors import UserError
-from rl_lm.objectives import ADVANTAGES
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.prompts import PromptEncoder
 from rl_lm.rollout.seams import Annotator, Collector, Hook, PromptSource
@@ -106,9 +105,6 @@ class MethodParts:
     """Returns the method that trains on `examples`, with `hooks` before its own."""
     config, objective = self._config, self._objective
     size = config.rollout.group_size
-    compares = self._advantage in ADVANTAGES.values() or getattr(self._advantage, "baseline", False)
-    if size == 1 and compares and not self._wrappers:
-      logging.warning("With rollout.group_size=1 every advantage is 0, so rewards teach nothing.")
     sampling = dataclasses.replace(
       models.training_sampling(config, encode.tokenizer),
       keep_hidden=objective.needs_sampler_distribution,
@@ -122,6 +118,14 @@ class MethodParts:
       layers.append(wrap(layers[-1]))
       if check := getattr(layers[-1], "check_examples", None):
         check(examples)
+    if getattr(layers[-1], "group_size", 0) == 1 and getattr(self._advantage, "baseline", False):
+      if self._wrappers:
+        raise UserError(
+          f"rollout.collector={config.rollout.collector} gives each episode a group of one, so "
+          f"advantage.name={config.advantage.name} would give it 0. Use --config=ilql or rft, or "
+          "reinforce_pp without its baseline."
+        )
+      logging.warning("With rollout.group_size=1 every advantage is 0, so rewards teach nothing.")
     source = self._source_of(examples, encode)
     if step_metrics := getattr(source, "step_metrics", None):
       hooks = [*hooks, lambda run, metrics: step_metrics()]

@@ -11,6 +11,7 @@ from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import datasets, models, resolve
 from rl_lm.commands.assemble import MethodParts, Seams
 from rl_lm.commands.evaluators import evaluator_of
+from rl_lm.commands.idle_keys import warn_of_idle_keys
 from rl_lm.commands.run_data import read_run_data, resume_inputs
 from rl_lm.rollout.conversation import demonstration
 from rl_lm.rollout.seams import Hook
@@ -29,6 +30,7 @@ def prepare_job(
   wandb, parts = WandbLog(config, folder), MethodParts(config, folder, seams)
   warm, environment = config.supervised, parts.environment
   warm_optimizer = resolve.optimizer_of("supervised.optimizer", warm.optimizer, warm.steps)
+  warn_of_idle_keys(config, environment is not None)
   data = read_run_data(config, parts, recipe)
   inputs = resume_inputs(config, parts, recipe, data)
   hosts.check_same("their data or rewards. Give each the same files.", lambda: inputs)

@@ -10,12 +10,12 @@ from ml_collections import ConfigDict
 from rl_lm import objectives, optim, user_code
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import names
-from rl_lm.config import default_config
+from rl_lm.config import changed_keys
 from rl_lm.errors import UserError, choose
 from rl_lm.programs import build_from, build_once
 from rl_lm.rewards import RewardSpec, WeightedReward, make_reward
 from rl_lm.rollout.seams import Collector, Environment
-from rl_lm.types import Loss, Objective
+from rl_lm.types import Loss, Objective, needs_reference
 
 _PARTS = ("ratio", "surrogate", "correction")
 
@@ -44,11 +44,13 @@ def objective_of(config: ConfigDict, given: Objective | Loss | None = None) -> O
   if given is None and options.name == "policy":
     objective = _policy_objective(config)
   else:
-    _check_nothing_is_ignored(config)
     given = given or names.seam(config, "objective.name", options.name or "policy")
     objective = (
-      given if isinstance(given, Objective) else Objective(given, reduction=options.reduction)
+      given
+      if isinstance(given, Objective)
+      else Objective(given, reduction=options.reduction, needs_reference=needs_reference(given))
     )
+    _check_nothing_is_ignored(config, objective)
   if not options.critic:
     return objective
   critic = names.seam(config, "objective.critic", options.critic)
@@ -80,10 +82,11 @@ def _with_critic(objective: Objective, critic: Callable[[Objective], Objective])
   return critic(objective)
 
 
-def _check_nothing_is_ignored(config: ConfigDict) -> None:
-  defaults = default_config()
-  keys = [f"objective.{key}" for key in ("kl_coefficient", "entropy_coefficient", *_PARTS)]
-  if ignored := [key for key in ("trust_region.criterion", *keys) if config[key] != defaults[key]]:
+def _check_nothing_is_ignored(config: ConfigDict, objective: Objective) -> None:
+  read = {"objective.name", "objective.critic"}
+  read |= {"objective.reduction"} if objective.reduction == config.objective.reduction else set()
+  keys = changed_keys(config, "objective.", "trust_region.")
+  if ignored := [key for key in keys if key not in read]:
     raise UserError(
       f"Only objective.name=policy reads {', '.join(ignored)}, which this objective would ignore. "
       "Unset that, or build it into your own objective."
@@ -99,7 +102,7 @@ def optimizer_of(key: str, options: ConfigDict, updates: int) -> optax.GradientT
     peak=options.learning_rate,
     # A constant rate ignores it, and runs of any length then share the update's program.
     total_steps=1 if options.decay == "constant" else max(updates, 1),
-    warmup_steps=min(options.warmup_steps, updates),
+    warmup_steps=options.warmup_steps,
     decay=options.decay,
     final_fraction=options.final_fraction,
   )

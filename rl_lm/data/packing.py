@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from rl_lm.buckets import bucket
+from rl_lm.errors import UserError
 from rl_lm.media.encoders import Encoders, Inputs
 from rl_lm.types import NO_ID, Batch, Episode, Layout
 
@@ -37,7 +38,8 @@ def pack(
   """Yields microbatches, each with the row and span of every episode in it, by episode index.
 
   Args:
-    episodes: What to pack. An `advantage` column becomes `Batch.advantage`.
+    episodes: What to pack. An `advantage` column becomes `Batch.advantage`, and their attribute
+      `off_policy` a column.
     weights: The loss weight of each episode's chosen tokens.
     row_tokens: The budget of a row. Only an episode that is longer by itself exceeds it.
     rows: Rows in a microbatch: one for each device along the data and fsdp axes.
@@ -49,6 +51,7 @@ def pack(
     episode.context != episodes[i - i % together].context for i, episode in enumerate(episodes)
   ):
     raise ValueError(f"The objective needs its episodes in runs of {together} with one prompt.")
+  _check_same_columns(episodes)
   filled = _fill_rows(episodes, row_tokens, together)
   # Devices work side by side, so a spare one is better used than left with an empty row.
   while len(filled) % rows and row_tokens > SMALLEST_ROW:
@@ -60,6 +63,15 @@ def pack(
   filled.sort(key=lambda row: -row.size)
   for start in range(0, len(filled), rows):
     yield _lay_out(filled[start : start + rows], rows, episodes, weights, encoders)
+
+
+def _check_same_columns(episodes: Sequence[Episode]) -> None:
+  for episode in episodes:
+    if odd := sorted(episode.columns.keys() ^ episodes[0].columns.keys()):
+      raise UserError(
+        f"Only some episodes of the batch have the column {odd[0]!r}. Have the collector or the "
+        "advantage write it for all."
+      )
 
 
 def _fill_rows(episodes: Sequence[Episode], row_tokens: int, together: int) -> list[_Row]:
@@ -96,7 +108,7 @@ def _lay_out(
   shape = row_count, bucket(max(row.size for row in rows), SMALLEST_ROW)
   inputs, (targets, position) = Inputs(shape, encoders), np.zeros((2, *shape), np.int32)
   episode_id, prefix_id = np.full((2, *shape), NO_ID, np.int32)
-  mask, weight = np.zeros(shape, bool), np.zeros(shape, np.float32)
+  (mask, off_policy), weight = np.zeros((2, *shape), bool), np.zeros(shape, np.float32)
   columns = {
     name: np.zeros(shape + values.shape[1:], values.dtype)
     for name, values in episodes[0].columns.items()
@@ -112,6 +124,7 @@ def _lay_out(
         targets[at], episode_id[at], prefix_id[at] = episode.tokens, len(places), p
         position[at] = len(prefix) + np.arange(len(episode.tokens))
         mask[at], weight[at] = episode.chosen, weights[index] * episode.chosen
+        off_policy[at] = episode.off_policy
         for name, column in columns.items():
           column[at] = episode.columns[name]
         places[index] = at
@@ -120,5 +133,6 @@ def _lay_out(
       at = r, slice(end, end := end + len(prefix))
       prefix_id[at], position[at] = p, np.arange(len(prefix))
   advantage = columns.pop("advantage", np.zeros(shape, np.float32))
+  columns["off_policy"] = off_policy
   layout = Layout(episode_id, prefix_id, position)
   return Batch(inputs.ids, targets, layout, mask, weight, advantage, columns, inputs.media), places

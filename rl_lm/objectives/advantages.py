@@ -73,7 +73,13 @@ def group_advantage(estimator: Callable[[np.ndarray], np.ndarray]) -> Advantage:
   return advantage
 
 
-grpo_advantage, dr_grpo_advantage, rloo_advantage = map(group_advantage, (grpo, dr_grpo, rloo))
+def _against_the_group(estimator: Callable[[np.ndarray], np.ndarray]) -> Advantage:
+  advantage = group_advantage(estimator)
+  vars(advantage).update(baseline=True)  # So that a group of one is warned of.
+  return advantage
+
+
+grpo_advantage, dr_grpo_advantage, rloo_advantage = map(_against_the_group, (grpo, dr_grpo, rloo))
 ADVANTAGES = {"grpo": grpo_advantage, "dr_grpo": dr_grpo_advantage, "rloo": rloo_advantage}
 
 
@@ -81,6 +87,4 @@ def clipped_grpo(*, limit: float = 2.0) -> Advantage:
   """Returns GRPO's advantage clipped to +-`limit`, so that a lone outlier cannot rule its group."""
   if not limit > 0:
     raise ValueError(f"clipped_grpo.limit must be above 0, or inf for no clip, but is {limit}.")
-  advantage = group_advantage(lambda rewards: np.clip(grpo(rewards), -limit, limit))
-  vars(advantage).update(baseline=True)
-  return advantage
+  return _against_the_group(lambda rewards: np.clip(grpo(rewards), -limit, limit))

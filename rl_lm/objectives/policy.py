@@ -121,7 +121,7 @@ def policy_objective(
     reduction=reduction,
     needs_old=ratio_to == "old",
     corrects_sampler=correction is not None,
-    needs_reference="kl" in initial or needs_reference(ratio),
+    needs_reference="kl" in initial or needs_reference(ratio, surrogate, correction),
     needs_sampler_distribution=bool(trust_region and trust_region.needs_sampler_distribution),
     needs_zero_advantages="kl" in initial or "entropy" in initial,
   )

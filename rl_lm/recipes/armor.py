@@ -13,7 +13,7 @@ from rl_lm.options import check_at_least
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.seams import Collector, Handle
 from rl_lm.rollout.seeds import Stream
-from rl_lm.rollout.wrappers import as_if_sampled, flagged
+from rl_lm.rollout.wrappers import as_if_sampled
 from rl_lm.training.state import copy_of
 from rl_lm.types import Batch, Episode, Example, Group
 
@@ -74,7 +74,7 @@ class Anchors:
         **({"anchors/found": float(place in found)} if place in candidates else {}),
       }
       group[0] = group[0].with_metrics(metrics)
-    return [[flagged(episode) for episode in group] for group in groups]
+    return list(groups)
 
   def keeps(self, group: Group) -> bool:
     """Tells `dynamic_sampling` whether the group has an anchor."""

@@ -13,7 +13,6 @@ from ml_collections import ConfigDict
 
 from rl_lm.data.columns import get, is_blank
 from rl_lm.errors import UserError
-from rl_lm.objectives.advantages import ADVANTAGES
 from rl_lm.objectives.supervised import supervised_objective
 from rl_lm.programs import build_once
 from rl_lm.rollout.collector import GroupCollector
@@ -36,6 +35,7 @@ class _Replay:
   reward_field: str
   logprobs: bool
   _warned: bool = False
+  group_size = 1
 
   def __call__(self, examples: Sequence[Example], run: Handle) -> list[Group]:
     episodes = [self._episode(example, run) for example in examples]
@@ -204,27 +204,19 @@ def logged(
   """
   if not (isinstance(collect, GroupCollector) and isinstance(collect.encode, PromptEncoder)):
     raise ValueError("logged takes the place of the sampler, so name it first in the list.")
-  if collect.sampling.keep_hidden:
+  if collect.sampling.keep_hidden or (config and config.trust_region.criterion):
     raise ValueError(
-      "An exact trust region needs the sampler's distribution, which logged rows lack. Unset "
+      "A trust region needs the sampler's distribution, which logged rows lack. Unset "
       "trust_region.criterion."
     )
-  if config:
-    _check_method(config, logprobs)
+  if config and not logprobs and _reads_logprobs(config):
+    raise ValueError("This method reads the sampler's log-probs. Set logged.logprobs=True.")
   return _Replay(collect, collect.encode, response_field, reward_field, logprobs)
 
 
-def _check_method(config: ConfigDict, logprobs: bool) -> None:
-  name = config.advantage.name
-  options = config.get(name, {})
-  is_alone = "," not in config.rollout.collector  # A later wrapper may form groups.
-  if is_alone and (name in ADVANTAGES or (name == "reinforce_pp" and options.get("baseline"))):
-    raise ValueError(
-      f"Each logged row is a group of one, so advantage.name={name} would give it 0. Use "
-      "--config=ilql or rft, or reinforce_pp without its baseline."
-    )
-  if not logprobs and (config.objective.name == "policy" or options.get("kl_coefficient")):
-    raise ValueError("This method reads the sampler's log-probs. Set logged.logprobs=True.")
+def _reads_logprobs(config: ConfigDict) -> bool:
+  penalty = config.get(config.advantage.name, {}).get("kl_coefficient")
+  return config.objective.name == "policy" or bool(penalty)
 
 
 def _number(value: Any) -> float:

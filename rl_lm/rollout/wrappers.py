@@ -5,7 +5,6 @@ import dataclasses
 import statistics
 from collections.abc import Iterable, Sequence
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from rl_lm.errors import UserError
@@ -136,12 +135,6 @@ def set_aside(group: Group) -> Group:
     return dataclasses.replace(episode, set_aside=True, columns=columns)
 
   return [marked(episode) for episode in group]
-
-
-def flagged(episode: Episode) -> Episode:
-  """Adds the column by which trust regions and sampler corrections pass over off-policy tokens."""
-  flags = np.full(len(episode.tokens), episode.off_policy, np.float32)
-  return episode.with_columns(off_policy=flags)
 
 
 def as_if_sampled(

@@ -7,7 +7,6 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from rl_lm.rollout.seams import Annotator, Handle
-from rl_lm.rollout.wrappers import flagged
 from rl_lm.types import Advantage, Episode, Objective, needs_reference
 
 
@@ -18,8 +17,6 @@ def needed_annotators(
   annotators: list[Annotator] = []
   if reads_heads := objective.heads and objective.heads.needs_old:
     annotators.append(OldOutputs(objective))
-  if objective.corrects_sampler:
-    annotators.append(off_policy_flags)
   if objective.needs_old and config.rollout.max_staleness and not objective.corrects_sampler:
     annotators.append(sampler_as_old)
   elif objective.needs_old and config.rl.minibatches * config.rl.epochs > 1 and not reads_heads:
@@ -47,11 +44,6 @@ class OldOutputs:
 def sampler_as_old(episodes: Sequence[Episode], run: Handle) -> dict[str, list[np.ndarray]]:
   """For stale batches, whose weights are gone. Today's would make the ratio 1 and hide the lag."""
   return {"old_logprob": [episode.columns["sampler_logprob"] for episode in episodes]}
-
-
-def off_policy_flags(episodes: Sequence[Episode], run: Handle) -> dict[str, list[np.ndarray]]:
-  """Marks the episodes that something other than the policy wrote on purpose."""
-  return {"off_policy": [flagged(episode).columns["off_policy"] for episode in episodes]}
 
 
 def reference_logprobs(episodes: Sequence[Episode], run: Handle) -> dict[str, list[np.ndarray]]:

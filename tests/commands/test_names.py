@@ -210,6 +210,9 @@ def test_a_saved_config_names_no_seam_that_a_mode_would_load_unasked(mode, key, 
     ("dapo overlong.buffer=1000", "buffer must be from 1 to max_new_tokens"),
     ("dapo dynamic_sampling.rounds=0", "rounds must be at least 1"),
     (f"dapo objective.name={HERE}:scaled", "Only objective.name=policy reads objective.surrogate"),
+    ("dpo objective.clip_high=0.3", "Only objective.name=policy reads objective.clip_high,"),
+    ("dpo objective.reduction=sequence_mean", "reads objective.reduction,"),
+    ("dpo trust_region.max_threshold=0.1", "reads trust_region.max_threshold,"),
   ],
 )
 def test_a_mistake_is_named_and_nothing_is_written(flags, message, tmp_path, capsys):

@@ -1,8 +1,11 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 from rl_lm.buckets import bucket
 from rl_lm.data.packing import pack
+from rl_lm.errors import UserError
 from rl_lm.types import NO_ID
 from tests.helpers import episode
 
@@ -20,6 +23,18 @@ def test_a_group_shares_one_copy_of_its_prompt():
   assert batch.layout.position[0, :5].tolist() == [2, 3, 2, 0, 1]
   assert batch.layout.episode[0, :6].tolist() == [0, 0, 1, NO_ID, NO_ID, NO_ID]
   assert batch.layout.prefix[0, :6].tolist() == [0, 0, 0, 0, 0, NO_ID]
+
+
+def test_an_off_policy_episode_is_marked():
+  given = dataclasses.replace(episode([7], [3]), off_policy=True)
+  ((batch, _),) = pack([episode([7], [1, 0]), given], [1, 1], 128)
+  assert batch.columns["off_policy"][0, :4].tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_column_that_only_some_episodes_have_is_named(order):
+  with pytest.raises(UserError, match="the column 'x'"):
+    list(pack([episode([7], [1]), episode([7], [3], x=1)][::order], [1, 1], 128))
 
 
 @pytest.mark.parametrize("seed", range(30))

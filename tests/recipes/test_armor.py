@@ -139,7 +139,6 @@ def anchors(**options):
 def test_the_first_right_candidate_joins_the_group_and_its_baseline():
   (group,) = anchors()(examples("100 0110"), Scripted())
   assert [e.off_policy for e in group] == [False, False, False, True]
-  assert [e.columns["off_policy"].tolist() for e in group] == [[0, 0]] * 3 + [[1, 1]]
   assert group[-1].tokens[1] == 1
   advantages = [a[0] for a in ADVANTAGES["grpo"]([group])[0]]
   assert advantages == pytest.approx([0.866024, -0.866024, -0.866024, 0.866024], abs=1e-6)

@@ -276,7 +276,6 @@ def test_guided_responses_replace_the_group_under_the_plain_prompt(train_hinted)
   assert [group[0].example for group in groups] == [*asked, asked[1]]
   for guided in groups[1]:
     assert (guided.context == (ord("B"),)) == guided.off_policy == (not train_hinted)
-    assert guided.columns["off_policy"].tolist() == [not train_hinted] * 4
     assert guided.columns["sampler_logprob"].tolist() == [-1 if train_hinted else -7] * 4
   assert len({e.seed for group in groups for e in group}) == 6
   logged = rollout_metrics(groups, 0)

@@ -74,7 +74,7 @@ class GuidedReplay:
           group = usable
         replaced += [wrappers.set_aside(citing)] if citing else []
       batch.append([group[0].with_metrics(metrics), *group[1:]])
-    return [[wrappers.flagged(episode) for episode in group] for group in (*batch, *replaced)]
+    return [*batch, *replaced]
 
   def weak_dimensions(self, group: Group) -> list[str]:
     """Returns what to give a hint on, which is nothing unless the group has failed."""
