@@ -23,20 +23,22 @@ def shipped_configs() -> dict[str, Path]:
   return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
-def load_config(name: str | Path) -> ConfigDict:
+def load_config(name: str | Path, changes: Mapping[str, Any] | None = None) -> ConfigDict:
   """Loads a named config, a Python file with `get_config`, or a workdir's `config.json`.
 
   `NAME:VARIANT` passes VARIANT to `get_config`. The result is locked against misspelt keys.
+  `changes` has dotted keys with their values, as flags do, and may set the options of seams.
   """
+  if changes:
+    return changed(load_config(name), changes)
   where, _, variant = str(name).rpartition(":")
   if not where or not variant.isidentifier():  # A path may hold a colon too.
     where, variant = str(name), ""
   path = shipped_configs().get(where, Path(where).expanduser())
   if not path.is_file() or path.suffix not in (".py", ".json"):
-    raise UserError(
-      f"The config {where!r} is neither a name nor a .py or .json file. "
-      f"{suggest(where, shipped_configs())}"
-    )
+    several = f"To compare several, use --mode=sweep --vary=config={name}."
+    hint = several if "," in where else suggest(where, shipped_configs())
+    raise UserError(f"The config {where!r} is neither a name nor a .py or .json file. {hint}")
   try:
     if path.suffix == ".json":
       return _from_json(json.loads(path.read_bytes()))
@@ -133,12 +135,25 @@ def unknown_key(key: str, config: ConfigDict) -> UserError:
     hint = f"It is a section: set one of {', '.join(inside)}."
   elif len(elsewhere) == 1 or (elsewhere and "." not in key):
     hint = f"Did you mean {' or '.join(map(repr, elsewhere))}?"
+  elif spelt_out := [known for known in keys if _initials(known) == key]:
+    hint = f"Did you mean {spelt_out[0]!r}?"
+  elif "." in key and _is_users_own(key, config):
+    hint = (
+      f"No key names a seam {key.partition('.')[0]!r}, so it has no section of options. Check that "
+      "name, here and in the key that should switch it on."
+    )
   if key in ("rollout.top_k", "rollout.top_p"):
     hint = (
       "Training samples from the whole distribution, because cutting it biases the gradient. "
       f"To cut it in evaluation, set {key.replace('rollout', 'eval')}."
     )
   return UserError(f"The config has no key {key}. {hint}")
+
+
+def _initials(key: str) -> str:
+  """Makes `optimizer.learning_rate` into `optimizer.lr`."""
+  section, dot, name = key.rpartition(".")
+  return section + dot + "".join(word[:1] for word in name.split("_"))
 
 
 def _is_users_own(key: str, defaults: ConfigDict) -> bool:

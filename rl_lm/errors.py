@@ -18,7 +18,8 @@ class RunError(RuntimeError):
 def suggest(name: str, known: Iterable[str]) -> str:
   """Returns a sentence that names the nearest of `known`, or all of them if none is near."""
   names = sorted(known)
-  nearest = difflib.get_close_matches(name, names, n=1)
+  swapped = [known for known in names if sorted(known) == sorted(name)]
+  nearest = swapped or difflib.get_close_matches(name, names, n=1)
   return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
 
 

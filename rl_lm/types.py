@@ -258,8 +258,9 @@ class Tally(NamedTuple):
 
 
 # (stats, batch, coefficients) -> (this batch's share of the loss, metrics). Runs under `jit`.
+# A metric is a `Tally`, or a value for each token, or its mean over this batch's trained tokens.
 Loss: TypeAlias = Callable[
-  [TokenStats, Batch, Mapping[str, jax.Array]], tuple[jax.Array, Mapping[str, Tally]]
+  [TokenStats, Batch, Mapping[str, jax.Array]], tuple[jax.Array, Mapping[str, Any]]
 ]
 
 
@@ -291,8 +292,8 @@ class Objective:
     loss: The function to minimise.
     coefficients: Starting values of its traced scalars. Hooks may change them between steps.
     reduction: Name of the rule that fills `Batch.weight`.
-    needs_old: Whether it reads `old_logprob`. With one update per batch the column is left out,
-      and the old log-prob is the current one without its gradient.
+    needs_old: Whether it reads `old_logprob`. With one update per batch no pass is made for it,
+      as it is the current log-prob without its gradient.
     needs_reference: Whether it reads `reference_logprob`.
     needs_sampler_distribution: Whether it reads `sampler_kl` or `sampler_tv`.
     needs_zero_advantages: Whether an episode whose advantages are all 0 has any gradient.

@@ -1,46 +1,26 @@
 """From a config, and the seams that were given in Python, to the method that the loop runs."""
 
 import dataclasses
-import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import datasets, models, names, resolve
+from rl_lm.commands.given import Seams
 from rl_lm.config import changed
 from rl_lm.errors import UserError
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.prompts import PromptEncoder
-from rl_lm.rollout.seams import Annotator, Collector, Hook, PromptSource
+from rl_lm.rollout.seams import Collector, Hook, PromptSource
 from rl_lm.training.annotators import needed_annotators
+from rl_lm.training.contracts import check_loss, check_source, check_state_methods
 from rl_lm.training.health import WarnIfNotLearning
 from rl_lm.training.method import Method
 from rl_lm.training.spectra import log_iso
 from rl_lm.types import Example
-
-
-class Seams(NamedTuple):
-  """What `train` was given in Python. Its arguments describe each."""
-
-  reward: Any = None
-  advantage: Any = None
-  objective: Any = None
-  optimizer: Any = None
-  source: Any = None
-  environment: Any = None
-  collector: Any = None
-  generator: Any = None
-  annotators: Sequence[Annotator] = ()
-  hooks: Sequence[Hook] = ()
-
-  @property
-  def replacing_keys(self) -> list[str]:
-    """The names of those that take the place of a config key."""
-    given = (name for name, seam in self._asdict().items() if seam is not None)
-    return [name for name in given if name not in ("annotators", "hooks")]
 
 
 class MethodParts:
@@ -60,13 +40,16 @@ class MethodParts:
     )
     self._advantage = given.advantage or seam("advantage.name", config.advantage.name)
     self._objective = resolve.objective_of(config, given.objective)
+    check_loss(self._objective.loss)
     self._optimizer = given.optimizer or resolve.optimizer_of(
       "optimizer", config.optimizer, rl.steps * rl.minibatches * rl.epochs
     )
     self._source = given.source or names.maker(config, "rollout.source", rollout.source, workdir)
     found = given.source or names.find("rollout.source", rollout.source)
+    if not callable(found):
+      raise UserError("Pass the source's class, or a function that makes it from the examples.")
     self._source_needs = [
-      name for name, p in inspect.signature(found).parameters.items() if p.default is p.empty
+      name for name, p in names.parameters_of(found).items() if p.default is p.empty
     ]
     self._wrappers = (
       [given.collector]
@@ -127,6 +110,10 @@ class MethodParts:
         )
       logging.warning("With rollout.group_size=1 every advantage is 0, so rewards teach nothing.")
     source = self._source_of(examples, encode)
+    check_source(source)
+    stateful = [self.environment, *self.reward.functions, *layers[:-1]]
+    others = [source, layers[-1], self._advantage, *self._annotators, *self._hooks]
+    check_state_methods([*stateful, *others])
     if step_metrics := getattr(source, "step_metrics", None):
       hooks = [*hooks, lambda run, metrics: step_metrics()]
     return Method(
@@ -137,7 +124,7 @@ class MethodParts:
       self._optimizer,
       [*needed_annotators(config, objective, self._advantage), *self._annotators],
       [log_iso, WarnIfNotLearning(config), *hooks, *self._hooks],
-      stateful=[self.environment, *self.reward.functions, *layers[:-1]],
+      stateful=stateful,
       reward=self.reward,
     )
 

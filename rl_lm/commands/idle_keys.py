@@ -3,13 +3,16 @@
 They are not refused, since one arm of a sweep may need what another ignores.
 """
 
+import inspect
 from collections.abc import Iterator
 
+import jax
 from absl import logging
 from ml_collections import ConfigDict
 
 from rl_lm import optim
-from rl_lm.config import changed_keys
+from rl_lm.commands.given import Seams
+from rl_lm.config import changed_keys, options_of
 
 
 def warn_of_idle_keys(config: ConfigDict, has_environment: bool) -> None:
@@ -17,6 +20,17 @@ def warn_of_idle_keys(config: ConfigDict, has_environment: bool) -> None:
   for keys, reason in _unread(config, has_environment):
     if idle := changed_keys(config, *keys.split()):
       logging.warning("Setting %s has no effect, as %s.", ", ".join(idle), reason)
+
+
+def warn_of_idle_sections(config: ConfigDict, given: Seams) -> None:
+  """A function that is passed in Python is called as it is, whatever section has its name."""
+  for seam in jax.tree.leaves(tuple(given)):
+    options = options_of(config, name := getattr(seam, "__name__", ""))
+    if idle := [f"{name}.{key}" for key in options if key in inspect.signature(seam).parameters]:
+      logging.warning(
+        "Setting %s has no effect, as %s was passed in Python. Use functools.partial.",
+        *(", ".join(idle), name),
+      )
 
 
 def _unread(config: ConfigDict, has_environment: bool) -> Iterator[tuple[str, str]]:

@@ -32,9 +32,8 @@ def run_mode(
     _say(write_report(Workdir(path).path, **arguments))
   elif mode == "sweep":
     study = sweep(config, path, **arguments)
-    _say(
-      f"{study.table()}\nThe plot and the report are in {write_report(Workdir(path).path).parent}"
-    )
+    report = write_report(Workdir(path).path)
+    _say(f"{study.summary()}\n\nThe plot and the report are in {report.parent}")
   elif mode == "merge":
     rl_lm.merge(workdir=path, dtype=config.export.dtype, **arguments)
   elif mode == "diagnose":

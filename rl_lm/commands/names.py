@@ -41,7 +41,7 @@ def maker(
   If it has a keyword `config` or `workdir`, it is given the run's, and likewise what is `offered`.
   """
   found = find(key, name)
-  wanted = _parameters(found)
+  wanted = parameters_of(found)
   context = {k: v for k, v in dict(offered, config=config, workdir=workdir).items() if k in wanted}
   return functools.partial(built, key, found, **_options(config, name, found), **context)
 
@@ -54,7 +54,7 @@ def seam(config: ConfigDict, key: str, name: str, workdir: Workdir | None = None
   if not name:
     return None
   found = find(key, name)
-  options, parameters = _options(config, name, found), _parameters(found)
+  options, parameters = _options(config, name, found), parameters_of(found)
   keywords = all(p.kind == p.KEYWORD_ONLY for p in parameters.values())
   if not inspect.isclass(found) and (not keywords or "completions" in parameters):
     return _with_options(found, options) if options else found
@@ -87,7 +87,7 @@ def built(key: str, build: Callable[..., Any], /, *arguments: Any, **options: An
 
 def _options(config: ConfigDict, name: str, found: Callable[..., Any]) -> dict[str, Any]:
   """Returns the section's values, once they are known to be keywords of the right kinds."""
-  section, parameters = name.rpartition(":")[2], _parameters(found)
+  section, parameters = name.rpartition(":")[2], parameters_of(found)
   options = options_of(config, section)
   known = {
     option: p.default
@@ -109,7 +109,8 @@ def _options(config: ConfigDict, name: str, found: Callable[..., Any]) -> dict[s
   return options
 
 
-def _parameters(found: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def parameters_of(found: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+  """Returns those of a function, or of a class's constructor."""
   try:
     return inspect.signature(found).parameters
   except ValueError:  # Some that are written in C have no signature.

@@ -9,9 +9,10 @@ from rl_lm import hosts
 from rl_lm.checkpoints import guards
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import datasets, models, resolve
-from rl_lm.commands.assemble import MethodParts, Seams
+from rl_lm.commands.assemble import MethodParts
 from rl_lm.commands.evaluators import evaluator_of
-from rl_lm.commands.idle_keys import warn_of_idle_keys
+from rl_lm.commands.given import Seams
+from rl_lm.commands.idle_keys import warn_of_idle_keys, warn_of_idle_sections
 from rl_lm.commands.run_data import read_run_data, resume_inputs
 from rl_lm.rollout.conversation import demonstration
 from rl_lm.rollout.seams import Hook
@@ -31,6 +32,7 @@ def prepare_job(
   warm, environment = config.supervised, parts.environment
   warm_optimizer = resolve.optimizer_of("supervised.optimizer", warm.optimizer, warm.steps)
   warn_of_idle_keys(config, environment is not None)
+  warn_of_idle_sections(config, seams)
   data = read_run_data(config, parts, recipe)
   inputs = resume_inputs(config, parts, recipe, data)
   hosts.check_same("their data or rewards. Give each the same files.", lambda: inputs)

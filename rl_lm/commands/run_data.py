@@ -53,7 +53,7 @@ def resume_inputs(
 ) -> dict[str, str]:
   """Describes what shapes the run and does not show in its config."""
   inputs = {
-    **{f"the argument {name}": "given" for name in parts.given.replacing_keys},
+    **parts.given.described(),
     "the reward": parts.reward.name,
     "data.train": datasets.fingerprint(data.examples),
     "data.eval": datasets.fingerprint(*data.test.values()),

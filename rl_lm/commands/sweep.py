@@ -127,7 +127,7 @@ def sweep(
 
 
 def main_figures(workdir: Path) -> Figures:
-  """Returns the first test set's results, and the mean reward over the last tenth of training.
+  """Returns the first test set's results, the mean reward over the last tenth of RL, and its cost.
 
   A recipe that is judged by other numbers leaves them in `figures.json`.
   """
@@ -136,10 +136,14 @@ def main_figures(workdir: Path) -> Figures:
   found = {}
   if files.exists(workdir / "eval.json"):
     results = files.read_json(workdir / "eval.json")
-    found = {name: results["after"][name] for name in ("score", "correct", "wrong", "abstain")}
-    found["score_before"] = results.get("before", {}).get("score")
+    own_scale = ["reward"] if "reward" in results.get("gain", {}) else []
+    for name in (*own_scale, "score", "correct", "wrong", "abstain"):
+      found[name] = results["after"][name]
+    for name in (*own_scale, "score"):
+      found[f"{name}_before"] = results.get("before", {}).get(name)
   if rewards := list(read_metric(workdir, "reward").values()):
     found["train_reward"] = statistics.fmean(rewards[-math.ceil(len(rewards) / 10) :])
+    found["sampled_tokens"] = sum(read_metric(workdir, "completion_tokens").values())
   return found
 
 

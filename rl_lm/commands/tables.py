@@ -29,7 +29,11 @@ def print_results(results: Mapping[str, Any]) -> None:
       steps = [results[time]["by_level"][level] for time in times]
       table.add_row(level, *(" -> ".join(_number(step[key]) for step in steps) for key in _RATES))
     console.print(table)
-  if (gain := results.get("gain")) and gain["interval"]:
+  if "reward" in (gain := results.get("gain") or {}):
+    low, high = gain["reward_interval"]
+    console.print("This reward grades nothing, so `correct` means that it reached eval.correct_at.")
+    console.print(f"The reward changed by {gain['reward']:+.3f} [{low:+.3f}, {high:+.3f}].")
+  elif gain.get("interval"):
     low, high = gain["interval"]
     console.print(f"The score changed by {gain['score']:+.3f} [{low:+.3f}, {high:+.3f}].")
 

@@ -13,7 +13,7 @@ from rl_lm.checkpoints import guards
 from rl_lm.checkpoints.lock import locked
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands import names
-from rl_lm.commands.assemble import Seams
+from rl_lm.commands.given import Seams
 from rl_lm.commands.prepare import prepare_job
 from rl_lm.commands.tables import print_results
 from rl_lm.config import check_config, load_config

@@ -84,7 +84,8 @@ def paired_gain(
   """Returns the mean change in `score` over the same prompts, and its 95% interval.
 
   Pairing cancels the differences between prompts. A prompt with no valid sample on one side is
-  left out, and both values are None if that leaves nothing.
+  left out, and both values are None if that leaves nothing. For a reward that neither grades nor
+  keeps to 0 and 1, its own change is added as `reward`, with `reward_interval`.
   """
   before, after = (
     sorted(groups, key=lambda group: (_prompt_key(group[0].example), group[0].example.id))
@@ -103,7 +104,17 @@ def paired_gain(
   prompts = _prompt_ids([old for old, _ in pairs])
   # One imagined prompt at each extreme makes this Bonett and Price's interval for paired rates.
   gain = _estimate(gains, prompts, -1 - error_penalty, 1 + error_penalty, imagined=1.0)
-  return {"score": gain.mean, "interval": gain.interval}
+  found = {"score": gain.mean, "interval": gain.interval}
+  scores = [episode.score for pair in pairs for group in pair for episode in _valid(group)]
+  if not any(s.outcome for s in scores) and {s.merit for s in scores} - {0, 1}:
+    gains = np.array([_mean_reward(new) - _mean_reward(old) for old, new in pairs])
+    span = np.ptp(np.array([s.total for s in scores]))
+    found["reward"], found["reward_interval"] = _estimate(gains, prompts, -span, span, imagined=1.0)
+  return found
+
+
+def _mean_reward(group: Group) -> float:
+  return np.array([episode.score.total for episode in _valid(group)]).mean()
 
 
 def _estimate(

@@ -14,6 +14,7 @@ import numpy as np
 from rl_lm.checkpoints import files, sharing
 from rl_lm.errors import choose
 from rl_lm.evaluation import plots
+from rl_lm.evaluation.verdicts import Verdict, judge
 
 if TYPE_CHECKING:
   from matplotlib.axes import Axes
@@ -71,6 +72,20 @@ class Study:
     rows = ([arm, *(self._cell(arm, name) for name in names)] for arm in self.figures)
     return markdown_table(["", *names], rows)
 
+  def verdict(self, name: str = "") -> Verdict | None:
+    """Compares the arm that leads in a figure, by default the main one, with the others."""
+    if name:
+      choose("figure", name, dict.fromkeys(self.names))
+    return judge(self.figures, name)
+
+  def summary(self) -> str:
+    """Returns Markdown of the table and, if there is one, the verdict."""
+    if not (verdict := self.verdict()):
+      return self.table()
+    rows = ([lead.arm, lead] for lead in verdict.leads)
+    leads = markdown_table(["Lead over", "Paired by seed, with its 95% interval"], rows)
+    return f"{self.table()}\n\n{_escaped(verdict)}\n\n{leads}"
+
   def plot(self, names: Sequence[str] | None = None) -> "Figure":
     """Draws each seed's figures with their mean and deviation, then the training rewards."""
     names = names or self.names[:_MOST_PANELS]
@@ -97,7 +112,7 @@ class Study:
       for arm, trials in self.folders.items()
     }
     files.write_json(folder / "study.json", {"runs": runs, "figures": self.figures})
-    files.write_bytes(folder / "study.md", f"{self.table()}\n".encode())
+    files.write_bytes(folder / "study.md", f"{self.summary()}\n".encode())
     plots.save(self.plot(), folder / "study.png")
 
   def _cell(self, arm: str, name: str) -> str:

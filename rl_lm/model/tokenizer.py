@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -15,6 +16,9 @@ from rl_lm.types import Messages
 
 _DATE_CALL = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 _TODAY = datetime.datetime(2024, 7, 26)
+
+# transformers says so as it is imported, which looks like a broken install. We need no PyTorch.
+logging.getLogger("transformers").addFilter(lambda log: "PyTorch was not found" not in str(log.msg))
 
 
 class Tokenizer:

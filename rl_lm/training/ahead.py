@@ -22,6 +22,7 @@ from rl_lm.rollout.queue import ExperienceQueue
 from rl_lm.rollout.seams import Stateful
 from rl_lm.rollout.workers import Worker
 from rl_lm.training.batches import Batches
+from rl_lm.training.contracts import checked_examples
 from rl_lm.training.failures import mostly_failed
 from rl_lm.training.method import Method
 from rl_lm.training.run import Run
@@ -111,7 +112,7 @@ class BatchesAhead(Batches):
 
   def _start(self, batch: int) -> None:
     run = self._run
-    examples = self._method.source.examples(self._prompts, run.at_step(batch))
+    examples = checked_examples(self._method.source.examples(self._prompts, run.at_step(batch)))
     score = functools.partial(score_in_background, self._queue, self._scoring, batch)
     handle = RunAhead(run, batch, score, self._models)
     groups = self._submit(batch, lambda: self._method.collector(examples, handle))

@@ -7,6 +7,7 @@ import jax
 from ml_collections import ConfigDict
 
 from rl_lm.checkpoints.store import Checkpoint
+from rl_lm.training.contracts import checked_examples
 from rl_lm.training.method import Method
 from rl_lm.training.run import Run
 from rl_lm.types import Group, PyTree
@@ -41,7 +42,7 @@ class Batches:
 
   def next(self) -> tuple[list[Group], jax.Array | None]:
     """Returns the scored groups for step `run.step`, and their sampler's head."""
-    examples = self._method.source.examples(self._prompts, self._run)
+    examples = checked_examples(self._method.source.examples(self._prompts, self._run))
     return list(self._method.collector(examples, self._run)), self._sampler_head()
 
   def end_step(self) -> None:

@@ -51,5 +51,5 @@ class RewardFailures:
     streak = "" if dead else f"Most rewards have failed for {self._streak} steps in a row. "
     raise UserError(
       f"{report}\n{streak}Mend the reward, and the same command goes on. To go on without those "
-      "samples, add --config.reward.patience=0."
+      "samples, set reward.patience=0."
     )

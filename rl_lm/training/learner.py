@@ -20,6 +20,7 @@ from rl_lm.model.fused_attention import attention_for
 from rl_lm.model.token_stats import batch_stats
 from rl_lm.objectives import episode_weights
 from rl_lm.programs import shared_if_built
+from rl_lm.training.contracts import loss_and_tallies
 from rl_lm.training.mismatch import bound_tallies, divergences
 from rl_lm.training.run import Run
 from rl_lm.training.updates import abstract_heads, heads_update, model_update, new_heads
@@ -172,7 +173,7 @@ class _Gradient:
     def loss_of(trained: PyTree) -> tuple[PyTree, _Results]:
       params = lora.join(trained, frozen)
       stats, out = self._batch_stats(params, batch, self._temperature, sampler_head, heads)
-      loss, metrics = self._objective.loss(stats, batch, coefficients)
+      loss, metrics = loss_and_tallies(self._objective, stats, batch, coefficients)
       # A share of the loss counts no sample: the minibatch as a whole counts one.
       metrics = {**metrics, "loss": Tally(loss, 0)}
       return (loss, out.layer_weights), (metrics, divergences(stats, batch))

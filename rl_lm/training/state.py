@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rl_lm.checkpoints.store import Checkpoint
 from rl_lm.errors import RunError, UserError
@@ -131,9 +132,16 @@ def _stored(models: Mapping[str, PyTree]) -> dict[str, PyTree]:
 def _as_json(seam: Stateful, state: Any) -> str:
   try:
     _check_keys(state)
-    return json.dumps(state)
+    return json.dumps(state, default=_plain)
   except (TypeError, ValueError) as error:
     raise UserError(f"{type(seam).__name__}.get_state must return JSON values: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+  """An array would come back as a list, but NumPy's scalars lose nothing."""
+  if isinstance(value, np.generic):
+    return value.item()
+  raise TypeError(f"it has a {type(value).__name__}")
 
 
 def _check_keys(value: Any) -> None:

@@ -194,7 +194,10 @@ def test_a_saved_config_names_no_seam_that_a_mode_would_load_unasked(mode, key, 
 @pytest.mark.parametrize(
   ("flags", "message"),
   [
-    ("grpo gae.discount=0.9", "no key gae.discount"),
+    ("grpo gae.discount=0.9", "no key gae.discount. No key names a seam 'gae'"),
+    ("grpo optimizer.lr=0.1", "Did you mean 'optimizer.learning_rate'?"),
+    ("gpro", "Did you mean 'grpo'?"),
+    ("grpo,dapo", "use --mode=sweep --vary=config=grpo,dapo"),
     ("grpo math.discount=0.9", "no key math.discount"),
     ("ppo gae.discont=0.9", "gae has no option 'discont'. Did you mean 'discount'?"),
     ("ppo gae.discount=2", "advantage.name: discount must be from 0 to 1"),

@@ -210,7 +210,7 @@ def test_every_seam_is_a_plain_argument(config, tmp_path):
     optimizer=optax.sgd(0.1),
   )
   assert observed == [[3, 3]] * 3
-  with pytest.raises(UserError, match="the argument advantage was 'given'"):
+  with pytest.raises(UserError, match="the argument advantage was '"):
     rl_lm.train(config, out)
   assert {line["example"] for line in read_lines(out / "samples.jsonl")} == {"train.jsonl:1"}
   for line in read_lines(out / "metrics.jsonl"):

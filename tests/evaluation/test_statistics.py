@@ -151,3 +151,14 @@ def test_pairing_cancels_the_differences_between_prompts():
   assert gain["interval"] == pytest.approx([0.0714, 0.2256], abs=1e-3)
   with pytest.raises(ValueError, match="same prompts"):
     paired_gain(before, after[1:], error_penalty=1)
+
+
+def test_a_reward_that_grades_nothing_has_its_own_change():
+  def scored(*totals):
+    return [[episode(score=Score(x), prompt=str(i))] for i, x in enumerate(totals)]
+
+  gain = paired_gain(scored(0.1, 0.5), scored(0.3, 0.9), error_penalty=1)
+  low, high = gain["reward_interval"]
+  assert (gain["score"], gain["reward"]) == pytest.approx((0, 0.3)) and low < 0.3 < high
+  assert "reward" not in paired_gain(scored(0, 1), scored(1, 1), error_penalty=1)
+  assert "reward" not in paired_gain(groups("w"), groups("c"), error_penalty=1)

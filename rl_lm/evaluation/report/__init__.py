@@ -60,6 +60,7 @@ def _page(title: str, arms: Sequence[Arm]) -> str:
     differences=settings.differences(arms),
     shared=settings.shared(arms),
     figures=results.study_figures(arms),
+    verdict=results.verdict(arms),
     sets=results.by_set(arms),
     curves=curves.metric_charts(arms),
     spectra=curves.spectrum_charts(arms),

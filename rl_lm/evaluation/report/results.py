@@ -9,6 +9,7 @@ import numpy as np
 
 from rl_lm.evaluation.report.charts import Axis
 from rl_lm.evaluation.report.runs import Arm, RunLogs, number, section
+from rl_lm.evaluation.verdicts import judge
 
 Summary: TypeAlias = Mapping[str, Any]
 
@@ -70,13 +71,27 @@ def by_set(arms: Sequence[Arm]) -> list[SetResults]:
 
 def study_figures(arms: Sequence[Arm]) -> Table | None:
   """Returns the figures that a sweep itself found."""
-  names = _numeric_keys(trial for arm in arms for trial in arm.figures)
+  trials = [list(arm.figures.values()) for arm in arms]
+  names = _numeric_keys(itertools.chain(*trials))
   rows = [
-    (place, [arm.name, len(arm.figures), *(_estimate(arm.figures, name) for name in names)])
-    for place, arm in enumerate(arms)
-    if _numeric_keys(arm.figures)
+    (place, [arms[place].name, len(own), *(_estimate(own, name) for name in names)])
+    for place, own in enumerate(trials)
+    if _numeric_keys(own)
   ]
   return Table(["", "seeds", *names], rows) if names else None
+
+
+def verdict(arms: Sequence[Arm]) -> tuple[str, Table] | None:
+  """Returns a sentence on which arm of a sweep leads, and a table of by how much."""
+  trials = {
+    arm.name: {seed: {k: number(x) for k, x in own.items()} for seed, own in arm.figures.items()}
+    for arm in arms
+  }
+  if not (found := judge(trials)):
+    return None
+  places = {arm.name: place for place, arm in enumerate(arms)}
+  rows = [(places[lead.arm], [lead.arm, str(lead)]) for lead in found.leads]
+  return str(found), Table(["lead over", "paired by seed, with its 95% interval"], rows)
 
 
 def _sets(run: RunLogs, when: str) -> Mapping[str, Summary]:

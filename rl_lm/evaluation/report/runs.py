@@ -17,12 +17,15 @@ from rl_lm.errors import UserError
 
 T = TypeVar("T")
 # An arm's name, its runs' folders by label, and the figures that a sweep found for them.
-_FoundArm: TypeAlias = tuple[str, dict[str, Path], list[Mapping[str, Any]]]
+_FoundArm: TypeAlias = tuple[str, dict[str, Path], dict[str, Mapping[str, Any]]]
 
 _MARKS = ("metrics.jsonl", "eval.json", "checkpoints/run.json")
 # Of a longer log, the lines that are parsed: for all runs together, and the limits for one.
 _LINES, _FEWEST_LINES, _MOST_LINES = 20_000, 200, 3000
 _SPECTRA = 9
+_REPLACED = {seam: f"{seam}.name" for seam in ("reward", "advantage", "objective", "optimizer")} | {
+  seam: f"rollout.{seam}" for seam in ("source", "environment", "collector", "generator")
+}
 _LARGEST = 1e100  # Squares of anything larger might overflow.
 
 
@@ -65,7 +68,7 @@ class Arm(NamedTuple):
 
   name: str
   runs: Sequence[RunLogs]
-  figures: Sequence[Mapping[str, Any]] = ()
+  figures: Mapping[str, Mapping[str, Any]]
 
 
 def read_arms(folders: Sequence[str | Path] | Mapping[str, str | Path]) -> list[Arm]:
@@ -111,7 +114,7 @@ def _run_or_sweep(label: str, folder: Path, prefixed: bool) -> list[_FoundArm]:
   if not folder.is_dir():
     return []
   if _is_run(folder):
-    return [((label := label or folder.name), {label: folder}, [])]
+    return [((label := label or folder.name), {label: folder}, {})]
   study = _read(folder / "study.json")
   trials = {
     arm: {f"seed {seed}": folder / str(path) for seed, path in section(study["runs"], arm).items()}
@@ -126,7 +129,7 @@ def _run_or_sweep(label: str, folder: Path, prefixed: bool) -> list[_FoundArm]:
   for (arm, seeds), short in zip(trials.items(), _shortened(list(trials)), strict=True):
     name, figures = f"{label}: {short}" if prefixed else short, section(study, "figures", arm)
     runs = {f"{name}, {seed}": path for seed, path in seeds.items()}
-    found.append((name, runs, [section(figures, seed) for seed in figures]))
+    found.append((name, runs, {seed: section(figures, seed) for seed in figures}))
   return found
 
 
@@ -158,9 +161,16 @@ def _read_run(label: str, folder: Path, lines: int) -> RunLogs:
     step: {name: np.array(values, float) for name, values in _read(path).items() if values}
     for step, path in evenly(list(saved.get("spectra", {}).items()), _SPECTRA)
   }
-  config = dict(flatten(_read(folder / "config.json")))
+  config = dict(flatten(_read(folder / "config.json"))) | _given_in_python(folder)
   metrics = (_read_metrics(folder / stage / "metrics.jsonl", lines) for stage in ("", "supervised"))
   return RunLogs(label, folder, config, results, next(metrics), next(metrics), saved, spectra)
+
+
+def _given_in_python(folder: Path) -> dict[str, str]:
+  """Describes the seams that took the place of config keys, under those keys."""
+  inputs = section(_read(folder / "checkpoints" / "run.json"), "inputs")
+  given = {key: inputs.get(f"the argument {seam}") for seam, key in _REPLACED.items()}
+  return {key: f"{seam} (in Python)" for key, seam in given.items() if seam}
 
 
 def _read_results(folder: Path, saved: Mapping[str, Mapping[int, Path]]) -> Mapping[str, Any]:
