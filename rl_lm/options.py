@@ -14,7 +14,8 @@ def check_options(section: str, given: Mapping[str, Any], defaults: Mapping[str,
   """Refuses an option that has no default, or is not of its default's kind."""
   for name, value in given.items():
     if name not in defaults:
-      raise UserError(f"{section} has no option {name!r}. {suggest(name, defaults)}")
+      hint = suggest(name, defaults) if defaults else "It takes none."
+      raise UserError(f"{section} has no option {name!r}. {hint}")
     if (kinds := _KINDS.get(type(defaults[name]))) and type(value) not in kinds:
       raise UserError(
         f"{section}.{name} is {value!r}, but must be a value such as {defaults[name]!r}."

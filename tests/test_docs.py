@@ -70,6 +70,15 @@ def commands(page):
   return [words for code in [*blocks, *filter(_COMMAND.match, others)] for words in split(code)]
 
 
+def write_files(page):
+  """Saves and returns the Python examples whose first line names their file."""
+  blocks = (code for _, code in _FENCED.findall((ROOT / page).read_text()))
+  files = {name[1]: code for code in blocks if (name := re.match(r"# (\w+\.py)\n", code))}
+  for name, code in files.items():
+    Path(name).write_text(code)
+  return files
+
+
 def split(code):
   """Reads as much of the shell's syntax as the manual uses."""
   variables, line = {}, ""
@@ -215,6 +224,7 @@ def users_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES)
 def test_commands_are_accepted(page, users_folder):
   reader, found = Reader(), commands(page)
+  write_files(page)
   for words in found:
     try:
       reader.check(words)

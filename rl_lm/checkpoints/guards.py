@@ -15,6 +15,7 @@ from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.config import default_config, flatten
 from rl_lm.errors import UserError
 from rl_lm.judge_options import operational_keys
+from rl_lm.model.hub import SCRATCH
 
 # These change the weights by rounding at most, add to the run, or get it past a failing reward.
 _FREE = (
@@ -120,7 +121,7 @@ def local_inputs(config: ConfigDict) -> Iterator[tuple[str, str]]:
 
 def _parts(value: str) -> list[str]:
   """Returns what might be a path in a value such as `near=a.csv@test,far=b.csv`."""
-  return [] if value == "scratch" else [value, *re.split(_BETWEEN_PATHS, value)]
+  return [] if value == SCRATCH else [value, *re.split(_BETWEEN_PATHS, value)]
 
 
 def _check_is_free(workdir: Workdir) -> None:

@@ -19,6 +19,7 @@ from rl_lm.model import lora
 from rl_lm.model.architecture import Architecture
 from rl_lm.model.card import ModelCard
 from rl_lm.model.decoder import Decoder
+from rl_lm.model.hub import SCRATCH
 from rl_lm.model.presets import architecture_of
 from rl_lm.model.tokenizer import Tokenizer
 from rl_lm.model.vocabulary import load_grown, with_tokens
@@ -29,8 +30,6 @@ from rl_lm.rollout.seams import Environment
 from rl_lm.sampling import SamplingParams
 from rl_lm.training.run import Run
 from rl_lm.types import PyTree
-
-SCRATCH = "scratch"
 
 
 def open_model(

@@ -13,7 +13,8 @@ from ml_collections import ConfigDict
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.commands.catalog import BUILT_IN
 from rl_lm.config import options_of
-from rl_lm.errors import UserError, suggest
+from rl_lm.errors import UserError
+from rl_lm.options import check_options
 from rl_lm.programs import build_once
 from rl_lm.rewards.weighted import OUTCOME_REWARDS
 from rl_lm.user_code import resolve
@@ -97,15 +98,8 @@ def _options(config: ConfigDict, name: str, found: Callable[..., Any]) -> dict[s
   if inspect.isclass(found):  # A function's **kwargs are there for the columns, as in TRL.
     takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
     known = dict.fromkeys(options if takes_any else options.keys() & parameters.keys()) | known
-  for option, value in options.items():
-    if option not in known:
-      hint = suggest(option, known) if known else "It takes none."
-      raise UserError(f"{section} has no option {option!r}. {hint}")
-    kinds = {bool: (bool,), int: (int,), float: (int, float), str: (str,)}.get(type(known[option]))
-    if kinds and type(value) not in kinds:
-      raise UserError(
-        f"{section}.{option} is {value!r}, but must be a value such as {known[option]!r}."
-      )
+  # A seam may take one item, or a text with commas, in place of its default's tuple.
+  check_options(section, options, {k: None if type(x) is tuple else x for k, x in known.items()})
   return options
 
 
