@@ -216,15 +216,17 @@ def test_a_samplers_error_reaches_the_user_and_the_finished_steps_are_saved(
   config, tmp_path, monkeypatch, keys
 ):
   def failing(collect):
-    return lambda examples, run: collect(examples, run) if run.step < 3 else 1 / 0
+    return lambda examples, run: collect(examples, run) if run.step < fails_at else 1 / 0
 
+  fails_at = 3
   monkeypatch.chdir(tmp_path)
   stale(config, **{"rl.steps": 5, **keys})
   with pytest.raises(ZeroDivisionError):
     rl_lm.train(config, "run", collector=failing)
   assert saved() == ["3" if keys else "2"]
   assert not {"sampling", "scoring"} & {thread.name for thread in threading.enumerate()}
-  rl_lm.train(config, "run", collector=lambda collect: collect)
+  fails_at = 9
+  rl_lm.train(config, "run", collector=failing)
   assert len(read_lines(Path("run/metrics.jsonl"))) == 5
 
 

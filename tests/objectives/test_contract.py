@@ -69,12 +69,10 @@ def random_episodes():
     columns["advantage"] = (-1) ** index * random.uniform(0.1, 0.5)
     # Too far from the sampler: episode 2 on average, 3 at one token, and 5, which is exempt.
     columns["sampler_kl"] = {2: 0.05, 3: [0.1] + [0.01] * 11, 5: 1.0}.get(index, 0.01)
-    columns["off_policy"] = index == 5
     tokens, reward = random.integers(VOCABULARY, size=length), [1, 0, 0.5, 2, -1][index % 5]
     hidden = np.float32(random.normal(size=(length, WIDTH)))
-    episodes.append(
-      episode([1, index // 4, 3], tokens, reward, **columns).with_columns(hidden=hidden)
-    )
+    own = episode([1, index // 4, 3], tokens, reward, **columns).with_columns(hidden=hidden)
+    episodes.append(dataclasses.replace(own, off_policy=index == 5))
   return episodes
 
 

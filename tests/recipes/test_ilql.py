@@ -197,18 +197,18 @@ def test_a_resumed_run_is_the_unbroken_one(trained, tmp_path):
   assert resumed["after"] == unbroken["after"]
 
 
+POLICY = {"objective.name": "policy", "eval.collector": ""}
+
+
 @pytest.mark.parametrize(
   ("changes", "message"),
   [
     ({"advantage.name": "grpo"}, "Set advantage.name=token_rewards"),
     ({"advantage.name": "reinforce_pp"}, "Set advantage.name=token_rewards"),
     ({"token_rewards.kl_coefficient": 0.1}, "Set logged.logprobs=True"),
-    ({"objective.name": "policy", "eval.collector": ""}, "Set logged.logprobs=True"),
-    ({"objective.name": "policy", "eval.collector": "", "advantage.name": "rloo"}, "group of one"),
-    (
-      {"objective.name": "policy", "eval.collector": "", "advantage.name": "clipped_grpo"},
-      "group of one",
-    ),
+    (POLICY, "Set logged.logprobs=True"),
+    (POLICY | {"logged.logprobs": True, "advantage.name": "rloo"}, "group of one"),
+    (POLICY | {"logged.logprobs": True, "advantage.name": "clipped_grpo"}, "group of one"),
     ({"ilql.expectile": 1.0}, "expectile must lie between"),
     ({"ilql.trace_decay": 1.5}, "trace_decay is 1.5, but must be from 0 to 1"),
     ({"ilql.polyak": 0.0}, "polyak must be above 0"),
