@@ -13,7 +13,7 @@ from rl_lm.config import load_config
 
 def get_config(variant: str = "") -> ConfigDict:
   config = load_config(f"hesitation:{variant}" if variant else "hesitation")
-  config.data.filter = "level>=4"
+  config.data.filter = "" if variant == "tiny" else "level>=4"
   # Copies in verl's layout hold a chat, and the others a bare problem. All are asked alike.
   config.data.row_function = "bare_prompt"
   return config

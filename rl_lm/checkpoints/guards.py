@@ -94,7 +94,10 @@ def check_can_train(workdir: Workdir, config: ConfigDict) -> None:
 def check_same_inputs(workdir: Workdir, inputs: Mapping[str, str]) -> None:
   """Checks what the config does not show: the data's contents, and the seams given in Python."""
   if workdir.has_checkpoint:
-    _check_unchanged(workdir, workdir.read_identity()["inputs"], inputs)
+    saved = workdir.read_identity()["inputs"]
+    # Some workdirs say only that a seam was given, and not which.
+    saved |= {key: now for key, now in inputs.items() if saved.get(key) == "given"}
+    _check_unchanged(workdir, saved, inputs)
 
 
 @sharing.by_first

@@ -1,6 +1,7 @@
 """From a config, and the seams that were given in Python, to the method that the loop runs."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,12 +28,12 @@ class MethodParts:
   """A method's names, resolved before any data or model is read, so that mistakes show at once."""
 
   def __init__(self, config: ConfigDict, workdir: Workdir, given: Seams | None = None) -> None:
-    self._config, rollout, rl, given = config, config.rollout, config.rl, given or Seams()
+    self._config, rollout, rl = config, config.rollout, config.rl
+    self.given = given = (given or Seams()).showing_attributes()
 
     def seam(key: str, name: str) -> Any:
       return names.seam(config, key, name, workdir)
 
-    self.given = given
     self.reward = resolve.reward_of(config, given.reward, workdir)
     self.environment = given.environment or seam("rollout.environment", rollout.environment)
     self.generator = given.generator or (
@@ -56,11 +57,12 @@ class MethodParts:
       if given.collector
       else resolve.wrappers_of(config, "rollout.collector", workdir)
     )
+    listed = names.listed("" if given.collector else rollout.collector)
+    wrappers = [names.find("rollout.collector", name) for name in listed] or self._wrappers
     # A collector that has rewards of its own, from a log or a vote, needs no gold answers.
-    self.grades_training = not any(
-      getattr(names.find("rollout.collector", name), "grades_itself", False)
-      for name in names.listed("" if given.collector else rollout.collector)
-    )
+    self.grades_training = not any(getattr(wrap, "grades_itself", False) for wrap in wrappers)
+    # The collector that a function returns does not have that function's attributes.
+    self._wrapping_functions = [wrap for wrap in wrappers if not inspect.isclass(wrap)]
     self._annotators = [*(seam("rl.annotators", n) for n in rl.annotators), *given.annotators]
     self._hooks = [*(seam("rl.hooks", name) for name in rl.hooks), *given.hooks]
     if self._advantage is None:
@@ -102,16 +104,16 @@ class MethodParts:
       if check := getattr(layers[-1], "check_examples", None):
         check(examples)
     if getattr(layers[-1], "group_size", 0) == 1 and getattr(self._advantage, "baseline", False):
-      if self._wrappers:
+      if not isinstance(layers[-1], GroupCollector):
         raise UserError(
-          f"rollout.collector={config.rollout.collector} gives each episode a group of one, so "
+          "The collector gives each episode a group of one, so "
           f"advantage.name={config.advantage.name} would give it 0. Use --config=ilql or rft, or "
           "reinforce_pp without its baseline."
         )
       logging.warning("With rollout.group_size=1 every advantage is 0, so rewards teach nothing.")
     source = self._source_of(examples, encode)
     check_source(source)
-    stateful = [self.environment, *self.reward.functions, *layers[:-1]]
+    stateful = [self.environment, *self.reward.functions, *layers[:-1], *self._wrapping_functions]
     others = [source, layers[-1], self._advantage, *self._annotators, *self._hooks]
     check_state_methods([*stateful, *others])
     if step_metrics := getattr(source, "step_metrics", None):

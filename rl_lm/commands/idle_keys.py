@@ -36,7 +36,7 @@ def warn_of_idle_sections(config: ConfigDict, given: Seams) -> None:
 def _unread(config: ConfigDict, has_environment: bool) -> Iterator[tuple[str, str]]:
   data, rollout = config.data, config.rollout
   sources = filter(None, [data.train, data.eval, data.validation, config.supervised.data])
-  if data.train and all(source.startswith("task:") for source in sources):
+  if data.train and all(source.startswith("task:") and "," not in source for source in sources):
     yield "data.filter", "generated tasks are not filtered. They have data.task.levels"
   for key in ("optimizer", "supervised.optimizer"):
     if config[key].name not in optim.OPTIMIZERS:

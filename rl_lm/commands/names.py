@@ -58,7 +58,7 @@ def seam(config: ConfigDict, key: str, name: str, workdir: Workdir | None = None
   options, parameters = _options(config, name, found), parameters_of(found)
   keywords = all(p.kind == p.KEYWORD_ONLY for p in parameters.values())
   if not inspect.isclass(found) and (not keywords or "completions" in parameters):
-    return _with_options(found, options) if options else found
+    return with_options(found, **options) if options else found
   if key.startswith("objective.") and name in BUILT_IN[key] and "config" not in parameters:
     return built(key, build_once, found, **options)  # Equal runs then share their programs.
   try:
@@ -69,9 +69,9 @@ def seam(config: ConfigDict, key: str, name: str, workdir: Workdir | None = None
     ) from error
 
 
-def _with_options(found: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+def with_options(found: Callable[..., Any], /, *first: Any, **options: Any) -> Callable[..., Any]:
   """A bare partial would hide attributes such as `needs_reference` and `get_state`."""
-  bound = functools.partial(found, **options)
+  bound = functools.partial(found, *first, **options)
   vars(bound).update({name: getattr(found, name) for name in dir(found) if name[0] != "_"})
   return bound
 

@@ -66,7 +66,7 @@ def resume_inputs(
     inputs["the environment's briefing"] = briefing
   for key, value in flatten(config) if config.supervised.steps else ():
     # Named so, it is fixed once the warm start has begun.
-    if key.startswith(getattr(recipe, "warm_start_keys", ())):
+    if key.startswith(tuple(getattr(recipe, "warm_start_keys", ()))):
       inputs[f"supervised.data's setting {key}"] = str(value)
   longest = datasets.pair_limit(config)
   if longest and data.demonstrations and is_pair(data.demonstrations[0]):

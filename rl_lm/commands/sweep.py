@@ -143,7 +143,7 @@ def main_figures(workdir: Path) -> Figures:
       found[f"{name}_before"] = results.get("before", {}).get(name)
   if rewards := list(read_metric(workdir, "reward").values()):
     found["train_reward"] = statistics.fmean(rewards[-math.ceil(len(rewards) / 10) :])
-    found["sampled_tokens"] = sum(read_metric(workdir, "completion_tokens").values())
+    found["completion_tokens"] = sum(read_metric(workdir, "completion_tokens").values())
   return found
 
 

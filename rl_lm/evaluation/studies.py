@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from rl_lm.checkpoints import files, sharing
+from rl_lm.config import flatten
 from rl_lm.errors import choose
 from rl_lm.evaluation import plots
 from rl_lm.evaluation.verdicts import Verdict, judge
@@ -76,7 +77,9 @@ class Study:
     """Compares the arm that leads in a figure, by default the main one, with the others."""
     if name:
       choose("figure", name, dict.fromkeys(self.names))
-    return judge(self.figures, name)
+    paths = (folder / "config.json" for arm in self.folders.values() for folder in arm.values())
+    configs = [dict(flatten(files.read_json(path))) for path in paths if files.exists(path)]
+    return judge(self.figures, name, configs)
 
   def summary(self) -> str:
     """Returns Markdown of the table and, if there is one, the verdict."""
@@ -84,7 +87,7 @@ class Study:
       return self.table()
     rows = ([lead.arm, lead] for lead in verdict.leads)
     leads = markdown_table(["Lead over", "Paired by seed, with its 95% interval"], rows)
-    return f"{self.table()}\n\n{_escaped(verdict)}\n\n{leads}"
+    return "\n\n".join([self.table(), _escaped(verdict), *[leads] * bool(verdict.leads)])
 
   def plot(self, names: Sequence[str] | None = None) -> "Figure":
     """Draws each seed's figures with their mean and deviation, then the training rewards."""

@@ -154,7 +154,11 @@ def _graded(records: Sequence[Mapping[str, Any]]) -> Group:
       tokens=nothing,
       chosen=nothing,
       turns=nothing,
-      score=Score(record["reward"], outcome=record["outcome"] and Outcome(record["outcome"])),
+      score=Score(
+        record["reward"],
+        outcome=record["outcome"] and Outcome(record["outcome"]),
+        unshaped=record.get("unshaped"),
+      ),
     )
     for record in records
   ]

@@ -87,6 +87,7 @@ def sample_record(episode: Episode) -> dict[str, Any]:
     "reward": score.total,
     "parts": dict(score.parts),
     "outcome": score.outcome,
+    **({"unshaped": score.unshaped} if score.unshaped is not None else {}),
     **({"media": [medium.name for medium in example.media]} if example.media else {}),
     **({"messages": list(episode.messages)} if episode.messages else {}),
     **({"off_policy": True} if episode.off_policy else {}),

@@ -28,6 +28,7 @@ def test_a_bare_loss_may_ask_for_the_reference():
   ("key", "value", "idle_under", "read_under"),
   [
     ("data.filter", "level>1", {"data.train": "task:arithmetic"}, {"data.eval": "a.csv"}),
+    ("data.filter", "level>1", {"data.train": "task:arithmetic"}, {"data.eval": "task:a,b=b.csv"}),
     ("optimizer.b2", 0.9, {"optimizer.name": "my.py:sgd"}, {"optimizer.name": "muon"}),
     ("optimizer.final_fraction", 0.1, {}, {"optimizer.decay": "cosine"}),
     ("mesh.sampler.tensor", 2, {}, {"mesh.sampler.devices": 2}),
@@ -45,9 +46,10 @@ def test_a_key_without_effect_is_warned_of(key, value, idle_under, read_under, c
   assert f"Setting {key} has no effect" in caplog.text
 
 
+@pytest.mark.parametrize("variant", ["", ":tiny"])
 @pytest.mark.parametrize("name", shipped_configs())
-def test_a_shipped_config_sets_no_such_key(name, caplog):
-  config = rl_lm.load_config(name)
+def test_a_shipped_config_sets_no_such_key(name, variant, caplog):
+  config = rl_lm.load_config(name + variant)
   warn_of_idle_keys(config, bool(config.rollout.environment))
   resolve.objective_of(config)
   assert not caplog.text

@@ -57,7 +57,7 @@ def test_the_command_again_trains_nothing_and_prints_the_table(swept, capsys):
   assert figures["train_reward"] == read_lines(trial / "metrics.jsonl")[-1]["reward"]
   assert figures["reward"] == json.loads((trial / "eval.json").read_text())["after"]["reward"]
   tokens = [line["completion_tokens"] for line in read_lines(trial / "metrics.jsonl")]
-  assert figures["sampled_tokens"] == sum(tokens) and "has the highest reward" in printed.out
+  assert figures["completion_tokens"] == sum(tokens) and "has the highest reward" in printed.out
   assert figures["score"] == json.loads((trial / "eval.json").read_text())["after"]["score"]
   assert (study / "study.png").read_bytes().startswith(b"\x89PNG")
 

@@ -5,6 +5,8 @@ import pytest
 
 from rl_lm.errors import UserError
 from rl_lm.evaluation.statistics import paired_gain, pass_at_k, summarize
+from rl_lm.training.evaluator import _graded
+from rl_lm.training.metrics import sample_record
 from rl_lm.types import Outcome, Score
 from tests.rewards.episodes import episode
 
@@ -162,3 +164,12 @@ def test_a_reward_that_grades_nothing_has_its_own_change():
   assert (gain["score"], gain["reward"]) == pytest.approx((0, 0.3)) and low < 0.3 < high
   assert "reward" not in paired_gain(scored(0, 1), scored(1, 1), error_penalty=1)
   assert "reward" not in paired_gain(groups("w"), groups("c"), error_penalty=1)
+
+
+def test_a_saved_episode_is_graded_without_its_shaping():
+  def saved(merit):
+    shaped = episode(score=Score(merit - 0.25, unshaped=merit))
+    return [_graded([json.loads(json.dumps(sample_record(shaped)))])]
+
+  gain = paired_gain(saved(0.0), saved(1.0), error_penalty=0)
+  assert gain["score"] == 1 and "reward" not in gain

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from rl_lm.evaluation.report import write_report
@@ -27,11 +29,14 @@ def test_a_lead_is_paired_by_seed():
 @pytest.mark.parametrize(
   ("found", "said"),
   [
-    (THREE, "high has the highest score, but its lead over near is within seed noise."),
-    (trials(a=[1, 2], b=[2, 3.01]), "b has the highest score, and leads every other arm beyond"),
-    (trials(a=[1, 2], b=[2, 1.5]), "b has the highest score, but leads no arm beyond seed noise."),
-    (trials(a=[1], b=[9]), "but leads no arm beyond seed noise."),
-    (trials(a=[1, 2], b=[1, 2]), "All arms have the same score with every seed."),
+    (THREE, "high has the highest score in 3 seeds. Its lead is beyond seed noise over low, and"),
+    (THREE, ", and within seed noise over near."),
+    (trials(a=[1, 2], b=[2, 3.01]), "2 seeds. Its lead is beyond seed noise over a."),
+    (trials(a=[1, 2], b=[2, 1.5]), "2 seeds. Its lead is within seed noise over a."),
+    (trials(a=[1], b=[9]), "1 seed. Its lead is without a spread to judge it by over a."),
+    (trials(a=[0.1, 0.2], b=[0.2, 0.3]), "Its lead is without a spread"),
+    (trials(a=[1, 2], b=[1, 2]), "The arms have the same score with every seed."),
+    (trials(a=[1, 2], b=[2, 4], c=[None, None]), "It is missing for c."),
     (trials("train_reward", a=[1, 2], b=[0, 0]), "a has the highest train_reward"),
   ],
 )
@@ -44,6 +49,27 @@ def test_only_seeds_that_all_arms_have_are_compared():
   assert (verdict.leader, verdict.leads[0].mean) == ("b", 1)
   assert judge(trials(a=[1, None], b=[None, 2])) is None
   assert judge(trials(a=[1, 2])) is None
+
+
+def test_a_figure_that_few_trials_have_is_not_the_headline():
+  found = trials(a=[1, 1, 1], b=[0, 0, 0])
+  found["a"][0]["reward"], found["b"][0]["reward"] = 0, 1
+  assert judge(found)[:2] == ("score", "a")
+
+
+@pytest.mark.parametrize(
+  ("key", "values", "judged"), [("error_penalty", (0, 1), False), ("name", ("a", "b"), True)]
+)
+def test_scores_that_mean_different_things_get_no_verdict(key, values, judged, tmp_path):
+  figures = trials(a=[1], b=[0])
+  folders = {arm: {0: tmp_path / arm} for arm in figures}
+  for arm, value in zip(figures, values, strict=True):
+    write_run(tmp_path / arm)
+    (tmp_path / arm / "config.json").write_text(json.dumps({"reward": {key: value}}))
+  runs = {arm: {0: arm} for arm in figures}
+  (tmp_path / "study.json").write_text(json.dumps({"runs": runs, "figures": figures}))
+  for text in (Study(figures, folders).summary(), write_report(tmp_path).read_text()):
+    assert ("No verdict" not in text) == ("by seed, with its" in text) == judged
 
 
 def test_a_figure_of_unknown_direction_is_judged_only_if_asked():

@@ -1,20 +1,25 @@
 """The slips that people make in their first loss or prompt source."""
 
 import functools
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import rl_lm
+from rl_lm.checkpoints.guards import check_same_inputs
+from rl_lm.checkpoints.workdir import Workdir
+from rl_lm.commands.assemble import MethodParts
 from rl_lm.commands.given import Seams
 from rl_lm.commands.idle_keys import warn_of_idle_sections
 from rl_lm.data.packing import pack
 from rl_lm.errors import UserError
+from rl_lm.rollout.seams import declares
 from rl_lm.rollout.sources import UniformSource
 from rl_lm.training.contracts import checked_examples, loss_and_tallies
 from rl_lm.training.metrics import means
-from rl_lm.types import Objective, Tally, TokenStats
+from rl_lm.types import Objective, Tally, TokenStats, needs_reference
 from tests.commands.conftest import small_config
 from tests.helpers import episode
 
@@ -92,6 +97,44 @@ def test_what_was_passed_in_python_is_described_with_its_options():
     "the argument reward": "['math', [gate, 0.5]]",
     "the argument objective": "gate(tau=2)",
   }
+
+
+def test_a_bound_text_is_never_recorded():
+  given = Seams(functools.partial(gate, password="hunter2", tau=2))
+  assert given.described() == {"the argument reward": "gate(password=..., tau=2)"}
+
+
+def test_a_workdir_that_names_no_given_seam_resumes_with_any(tmp_path):
+  folder = SimpleNamespace(has_checkpoint=True, path=tmp_path, checkpoints=tmp_path)
+  folder.store = SimpleNamespace(all=lambda: [SimpleNamespace(path=tmp_path / "rl/1")])
+  folder.read_identity = lambda: {"inputs": {"the argument reward": "given"}}
+  check_same_inputs(folder, {"the argument reward": "gate"})
+  with pytest.raises(UserError, match="the argument reward was 'given'"):
+    check_same_inputs(folder, {})
+
+
+@declares(needs_reference=True)
+def with_reference(*arguments, tau=1.0):
+  return lambda examples, run: []
+
+
+@pytest.mark.parametrize(
+  ("keys", "given"),
+  [
+    ({}, Seams(objective=functools.partial(with_reference, tau=2))),
+    ({}, Seams(hooks=[functools.partial(with_reference, tau=2)])),
+    ({}, Seams(collector=with_reference)),
+    ({"rollout.collector": f"{__name__}:with_reference"}, Seams()),
+  ],
+)
+def test_neither_a_partial_nor_a_wrapper_hides_an_attribute(keys, given, tmp_path):
+  def keeps_reference(config, given):
+    encode = SimpleNamespace(tokenizer=SimpleNamespace(stop_ids=(0,)))
+    method = MethodParts(config, Workdir(tmp_path), given).build([], encode)
+    return needs_reference(method.objective, *method.hooks, *method.stateful)
+
+  assert keeps_reference(rl_lm.load_config("grpo", keys), given)
+  assert not keeps_reference(rl_lm.load_config("grpo"), Seams())
 
 
 def test_a_section_does_not_reach_a_function_passed_in_python(caplog):

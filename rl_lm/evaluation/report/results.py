@@ -87,7 +87,8 @@ def verdict(arms: Sequence[Arm]) -> tuple[str, Table] | None:
     arm.name: {seed: {k: number(x) for k, x in own.items()} for seed, own in arm.figures.items()}
     for arm in arms
   }
-  if not (found := judge(trials)):
+  configs = [run.config for arm in arms for run in arm.runs if run.config]
+  if not (found := judge(trials, configs=configs)):
     return None
   places = {arm.name: place for place, arm in enumerate(arms)}
   rows = [(places[lead.arm], [lead.arm, str(lead)]) for lead in found.leads]

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from rl_lm.checkpoints import files as files
 from rl_lm.errors import UserError
 from rl_lm.recipes.parts import write_rows
 from rl_lm.recipes.rlvr import rlvr

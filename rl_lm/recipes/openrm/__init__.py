@@ -29,7 +29,6 @@ from rl_lm.rewards.judges import Judge
 from rl_lm.rollout.seams import declares
 from rl_lm.rollout.seeds import Stream
 from rl_lm.training.job import Job
-from rl_lm.training.rl import train_rl as train_rl
 from rl_lm.types import Example
 
 FOLDER = "synthetic_pairs"

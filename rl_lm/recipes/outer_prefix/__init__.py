@@ -7,7 +7,6 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from rl_lm.config import options_of as options_of
 from rl_lm.errors import UserError
 from rl_lm.options import check_within
 from rl_lm.recipes.outer_prefix.cutting import FINAL_ANSWER, STEP_END, Cutter
@@ -16,7 +15,6 @@ from rl_lm.recipes.outer_prefix.store import PrefixStore
 from rl_lm.recipes.outer_prefix.writer import SECTION, PrefixWriter
 from rl_lm.recipes.rlvr import warm_start
 from rl_lm.recipes.teachers import teacher_in, unload
-from rl_lm.rewards.judges import make_judge as make_judge
 from rl_lm.rollout.collector import GroupCollector
 from rl_lm.rollout.sources import UniformSource
 from rl_lm.training.job import Job
