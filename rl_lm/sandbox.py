@@ -43,6 +43,8 @@ def confined(
     words += ["--ro-bind-try", *[os.path.abspath(path)] * 2]
   for name, value in (variables | REPEATABLE).items():
     words += ["--setenv", name, value]
+  # Started as ../venv/bin/python, this Python's path leads through a folder that is not bound.
+  command = [os.path.abspath(word) if word == sys.executable else word for word in command]
   return [*words, "--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/", "--", *command]
 
 

@@ -1,5 +1,6 @@
 """What a confined process can reach, tried on files and a server of the test's own."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -41,6 +42,13 @@ def test_only_a_fresh_scratch_folder_can_be_written(tmp_path):
   for path in (given, tmp_path / "new", "/new", "/dev/shm/new"):
     assert not works(f"open({str(path)!r}, 'w')", shown)
   assert works("open('scratch', 'x')") and works("open('scratch', 'x')")
+
+
+@needs_sandbox
+def test_python_may_have_been_started_by_a_relative_path(tmp_path, monkeypatch):
+  roundabout = f"{tmp_path}/{os.path.relpath(sys.executable, tmp_path)}"
+  monkeypatch.setattr(sys, "executable", roundabout)
+  assert works("")
 
 
 def test_without_a_sandbox_the_user_must_opt_out(monkeypatch):

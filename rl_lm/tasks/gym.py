@@ -43,9 +43,11 @@ class Refused(UserError):
 
 def ask(function: str, spec: Sequence[Any], *arguments: Any) -> Any:
   """Returns what that function of `gym_main` does."""
-  if (found := importlib.util.find_spec("reasoning_gym")) is None:
+  found = importlib.util.find_spec("reasoning_gym")
+  # A config or a workdir of the same name is found too, when the library is not there.
+  if not (found and found.origin and found.submodule_search_locations):
     raise missing("reasoning_gym", "reasoning-gym is not installed.")
-  worker = _worker(Path(str(found.origin)).parent)
+  worker = _worker(Path(found.origin).parent)
   with worker.exchange():
     worker.send([function, spec, *arguments])
     reply = worker.receive()

@@ -1,6 +1,7 @@
 """reasoning-gym's generators as tasks, and the reward that asks their verifiers."""
 
 import dataclasses
+import importlib.machinery
 import importlib.util
 import re
 
@@ -81,8 +82,12 @@ def test_a_bad_source_is_refused(name, levels, message):
     tasks.generate(name, "train", 1, levels=levels)
 
 
-def test_a_missing_extra_says_what_to_install(monkeypatch):
-  monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+@pytest.mark.parametrize("namesake", ["other.py", "reasoning_gym.py", "reasoning_gym/log"])
+def test_a_missing_extra_says_what_to_install(monkeypatch, tmp_path, namesake):
+  (tmp_path / namesake).parent.mkdir(exist_ok=True)
+  (tmp_path / namesake).touch()
+  found = importlib.machinery.PathFinder.find_spec("reasoning_gym", [str(tmp_path)])
+  monkeypatch.setattr(importlib.util, "find_spec", lambda name: found)
   with pytest.raises(UserError, match=r"pip install '\.\[reasoning_gym\]'"):
     first("chain_sum")
 
