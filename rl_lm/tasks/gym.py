@@ -6,7 +6,6 @@ They run in a process of their own, in the sandbox, and with a fixed hash seed, 
 import ast
 import dataclasses
 import functools
-import importlib.util
 import itertools
 import json
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ from tqdm.auto import tqdm
 from rl_lm import sandbox
 from rl_lm.data.splits import split_of
 from rl_lm.errors import UserError, suggest
-from rl_lm.extras import missing
+from rl_lm.extras import missing, package_folder
 from rl_lm.types import Example
 from rl_lm.worker_process import WorkerProcess
 
@@ -43,11 +42,9 @@ class Refused(UserError):
 
 def ask(function: str, spec: Sequence[Any], *arguments: Any) -> Any:
   """Returns what that function of `gym_main` does."""
-  found = importlib.util.find_spec("reasoning_gym")
-  # A config or a workdir of the same name is found too, when the library is not there.
-  if not (found and found.origin and found.submodule_search_locations):
+  if not (package := package_folder("reasoning_gym")):
     raise missing("reasoning_gym", "reasoning-gym is not installed.")
-  worker = _worker(Path(found.origin).parent)
+  worker = _worker(package)
   with worker.exchange():
     worker.send([function, spec, *arguments])
     reply = worker.receive()

@@ -5,7 +5,6 @@ import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping
-from importlib.util import find_spec
 from typing import Any
 
 from absl import logging
@@ -15,14 +14,9 @@ from rl_lm.checkpoints import bucket, files, sharing
 from rl_lm.checkpoints.workdir import Workdir
 from rl_lm.config import flatten
 from rl_lm.errors import UserError
-from rl_lm.extras import missing
+from rl_lm.extras import missing, package_folder
 
 _FINISH_SECONDS = 60.0  # Left to itself, W&B waits for ever for a network that is down.
-
-
-def _is_installed() -> bool:
-  """A folder of W&B's logs on Python's path would pass for a package too, but has no origin."""
-  return bool((spec := find_spec("wandb")) and spec.origin)
 
 
 class WandbLog:
@@ -33,7 +27,7 @@ class WandbLog:
     self._run: Any = None
     self._failed = False
     self._defined: set[str] = set()
-    if config.log.wandb_project and not sharing.first(_is_installed):
+    if config.log.wandb_project and not sharing.first(lambda: bool(package_folder("wandb"))):
       raise missing("wandb", "Unless it is '', log.wandb_project needs the package wandb.")
 
   @contextlib.contextmanager
