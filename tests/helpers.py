@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from rl_lm.extras import package_folder
 from rl_lm.mesh import make_mesh
 from rl_lm.model import lora
 from rl_lm.model.architecture import read_architecture
@@ -34,7 +35,7 @@ EXPERTS = {
 
 def needs_extra(module):
   """Skips a user's test if the module is missing. It is not imported."""
-  if importlib.util.find_spec(module) is None and not os.environ.get("CI"):
+  if not package_folder(module) and not os.environ.get("CI"):
     pytest.skip(f"{module} is not installed")
 
 
